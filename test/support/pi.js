@@ -1,0 +1,116 @@
+// Drives a real Pi process, in RPC mode or in print mode.
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { PI } from "./sandbox.js";
+import { heavy, until } from "./wait.js";
+
+export function launch(box, args, { command = PI, cwd = box.project } = {}) {
+  const child = spawn(command, args, { cwd, env: box.env });
+  const run = { child, pid: child.pid, stderr: "", exited: false };
+  child.stderr.setEncoding("utf8").on("data", (text) => (run.stderr += text));
+  child.stdout.setEncoding("utf8");
+  child.stdin.on("error", () => {});
+  run.exit = once(child, "close").then(([code]) => {
+    run.exited = true;
+    return code;
+  });
+  run.kill = (signal = "SIGKILL") => {
+    child.kill(signal);
+    return run.exit;
+  };
+  box.cleanups.push(() => run.kill("SIGTERM"));
+  return run;
+}
+
+function onLines(stream, handle) {
+  let rest = "";
+  stream.on("data", (text) => {
+    const lines = (rest + text).split("\n");
+    rest = lines.pop();
+    lines.forEach(handle);
+  });
+}
+
+/** Starts Pi in RPC mode at once. `startPi` waits for a free core first. */
+export async function startPiNow(box, ...args) {
+  const pi = launch(box, ["--mode", "rpc", ...box.load, ...args]);
+  const waiting = new Map();
+  let ids = 0;
+  Object.assign(pi, { notices: [], statuses: [], status: undefined, onEvent: undefined });
+  box.errors ??= [];
+  onLines(pi.child.stdout, (line) => {
+    const event = JSON.parse(line);
+    if (event.type === "response") waiting.get(event.id)?.(event);
+    if (event.type === "extension_error") box.errors.push(event.error);
+    if (event.method === "notify") pi.notices.push(event.message);
+    if (event.method === "notify" && event.message.startsWith("pi-loop: ")) box.errors.push(event.message);
+    if (event.method === "setStatus" && event.statusKey === "pi-loop") {
+      pi.status = event.statusText;
+      pi.statuses.push(event.statusText);
+    }
+    pi.onEvent?.(event);
+  });
+  pi.send = (type, fields) => {
+    const id = String(++ids);
+    pi.child.stdin.write(`${JSON.stringify({ id, type, ...fields })}\n`);
+    const gone = pi.exit.then((code) => ({ success: false, error: `Pi exited with ${code}: ${pi.stderr}` }));
+    return Promise.race([new Promise((done) => waiting.set(id, done)), gone]);
+  };
+  pi.ask = async (type, fields) => {
+    const response = await pi.send(type, fields);
+    if (!response.success) throw new Error(response.error);
+    return response.data;
+  };
+  pi.type = (message, streamingBehavior = "steer") => pi.ask("prompt", { message, streamingBehavior });
+  /** Types a command, and returns what Pi was told to show in answer. */
+  pi.command = async (message) => {
+    const before = pi.notices.length;
+    await pi.type(message);
+    return pi.notices.slice(before).join("\n");
+  };
+  pi.esc = () => pi.ask("abort");
+  pi.notice = (pattern, seconds) => until(() => pi.notices.find((text) => pattern.test(text)), seconds);
+  pi.shows = (pattern) => until(() => pattern.test(pi.status ?? ""));
+  pi.idle = () => until(async () => !(await pi.ask("get_state")).isStreaming);
+  pi.modelId = async () => (await pi.ask("get_state")).model.id;
+  pi.quit = () => {
+    pi.child.stdin.end();
+    return pi.exit;
+  };
+  await pi.ask("get_state");
+  return pi;
+}
+
+export function startPi(box, ...args) {
+  return heavy(() => startPiNow(box, ...args));
+}
+
+/** Starts a command with no stdin, and resolves once it has printed something or ended. */
+export function startCommand(box, args, options) {
+  return heavy(async () => {
+    const run = launch(box, args, options);
+    run.stdout = "";
+    run.child.stdout.on("data", (text) => (run.stdout += text));
+    run.child.stdin.end();
+    await until(() => run.stderr || run.stdout || run.exited, 90);
+    return run;
+  });
+}
+
+export function startPrint(box, ...args) {
+  return startCommand(box, ["-p", ...box.load, ...args]);
+}
+
+export async function print(box, ...args) {
+  const run = await startPrint(box, ...args);
+  await until(() => run.exited, 90);
+  return { code: await run.exit, stdout: run.stdout, stderr: run.stderr };
+}
+
+/** RPC mode has no /reload or /tree; this extension reaches the same code through Pi's API. */
+export const CONTROLS = {
+  "controls.ts": `export default function (pi) {
+    pi.registerCommand("do-reload", { handler: (_args, ctx) => ctx.reload() });
+    pi.registerCommand("do-tree", { handler: (id, ctx) => ctx.navigateTree(id) });
+  }`,
+};

@@ -1,0 +1,104 @@
+// A throw-away project and Pi configuration, wired to a scripted model.
+import {
+  existsSync,
+  mkdirSync,
+  mkdtempSync,
+  readdirSync,
+  readFileSync,
+  realpathSync,
+  rmSync,
+  writeFileSync,
+} from "node:fs";
+import { tmpdir } from "node:os";
+import { dirname, join } from "node:path";
+import { startModel } from "./model.js";
+
+export const ROOT = join(import.meta.dirname, "../..");
+export const PI = join(ROOT, "node_modules/.bin/pi");
+
+/** Every reply of a priced model costs 10 cents: 10 tokens at $10,000 a million. */
+const PRICE = { input: 0, output: 10_000, cacheRead: 0, cacheWrite: 0 };
+
+function writeFiles(directory, files) {
+  for (const [name, content] of Object.entries(files)) {
+    const path = join(directory, name);
+    mkdirSync(dirname(path), { recursive: true });
+    writeFileSync(path, content, { mode: content.startsWith("#!") ? 0o755 : 0o644 });
+  }
+}
+
+export async function createSandbox(script, options = {}) {
+  const { settings, files = {}, extensions = {}, contextWindow = 128_000, load = ["-e", ROOT] } = options;
+  const root = realpathSync(mkdtempSync(join(tmpdir(), "pi-loop-")));
+  const [home, project] = [join(root, "agent"), join(root, "project")];
+  const model = await startModel(script, options);
+  const models = ["worker", "judge", "strong", "free"].map((id) => ({
+    id,
+    contextWindow,
+    input: ["text", "image"],
+    ...(id === "free" ? {} : { cost: options.price ?? PRICE }),
+  }));
+  const provider = { api: "openai-completions", baseUrl: model.url, apiKey: "none", models };
+  mkdirSync(project);
+  writeFiles(project, files);
+  writeFiles(home, {
+    "models.json": JSON.stringify({ providers: { scripted: provider } }),
+    "settings.json": JSON.stringify({
+      defaultProvider: "scripted",
+      defaultModel: "worker",
+      quietStartup: true,
+      ...settings,
+    }),
+  });
+  writeFiles(join(home, "extensions"), extensions);
+
+  const sessionFiles = () =>
+    readdirSync(home, { recursive: true })
+      .filter((name) => name.endsWith(".jsonl"))
+      .map((name) => join(home, name))
+      .toSorted();
+  const cleanups = [];
+  return {
+    root,
+    home,
+    project,
+    model,
+    load,
+    cleanups,
+    requests: model.requests,
+    // An allow-list, so that no real key reaches Pi.
+    env: {
+      PATH: process.env.PATH,
+      HOME: root,
+      LANG: "C.UTF-8",
+      TMPDIR: tmpdir(),
+      PI_CODING_AGENT_DIR: home,
+      PI_OFFLINE: "1",
+      PI_SKIP_VERSION_CHECK: "1",
+    },
+    write: (more) => writeFiles(project, more),
+    /** The text of a project file, if it is there. */
+    peek: (name) => existsSync(join(project, name)) && readFileSync(join(project, name), "utf8"),
+    sessionFiles,
+    entries: (file = sessionFiles().at(-1)) =>
+      readFileSync(file, "utf8")
+        .split("\n")
+        .flatMap((line) => {
+          try {
+            return [JSON.parse(line)];
+          } catch {
+            return [];
+          }
+        }),
+    /** The stored state: every state entry, laid over the ones before it. */
+    state(file) {
+      const states = this.entries(file).filter((entry) => entry.customType === "pi-loop-state");
+      return Object.assign({}, ...states.map((entry) => entry.data));
+    },
+    async close() {
+      for (const cleanup of cleanups.toReversed()) await cleanup();
+      model.close();
+      rmSync(root, { recursive: true, force: true, maxRetries: 3 });
+    },
+  };
+}

@@ -1,0 +1,69 @@
+// What the end-to-end tests share.
+import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import { describe, it } from "node:test";
+import { extendsRequest } from "./model.js";
+import { createSandbox } from "./sandbox.js";
+import { sleep, until } from "./wait.js";
+
+export * from "./model.js";
+export * from "./pi.js";
+export { assert, sleep, until };
+
+export const sideBySide = (name, body) => describe(name, { concurrency: true }, body);
+
+/** A test with a sandbox of its own. Any extension error fails it. */
+export function scenario(name, { script, ...options }, body) {
+  it(name, async () => {
+    const box = await createSandbox(script, options);
+    box.request = (n, seconds) => until(() => box.requests[n - 1], seconds);
+    box.round = (n, seconds) => until(() => box.requests.find(({ round }) => round === n), seconds);
+    box.staysQuiet = async (seconds) => {
+      const before = box.requests.length;
+      await sleep(seconds * 1000);
+      assert.equal(box.requests.length, before, "no further request");
+    };
+    try {
+      await body(box);
+      assert.deepEqual(box.errors ?? [], []);
+    } finally {
+      await box.close();
+    }
+  });
+}
+
+/** A reply that the test gives when it chooses. */
+export function held() {
+  const { promise, resolve } = Promise.withResolvers();
+  return Object.assign(() => promise, { release: resolve });
+}
+
+export function prefixBreaks(requests) {
+  const work = requests.filter((request) => !request.isSummary);
+  return work.slice(1).filter((request, i) => !extendsRequest(request, work[i])).length;
+}
+
+/** The loop waited, and not as long as the next step of its series or the watchdog would. */
+export function assertWaited(from, to, seconds, slack = 4) {
+  const waited = (to.at - from.at) / 1000;
+  assert.ok(waited >= seconds - 0.05 && waited < seconds + slack, `waited ${waited}s, not ${seconds}s`);
+}
+
+export function assertAlternates({ messages }) {
+  const roles = messages.map(({ role }) => role).join(" ");
+  assert.doesNotMatch(roles, /user user|assistant assistant/);
+}
+
+export function isRunning(pid) {
+  try {
+    return !execFileSync("ps", ["-o", "stat=", "-p", String(pid).trim()], { encoding: "utf8" }).startsWith(
+      "Z",
+    );
+  } catch {
+    return false;
+  }
+}
+
+/** Settings under which Pi finds something to compact in a history of a few rounds. */
+export const SMALL_HISTORY = { compaction: { keepRecentTokens: 20, reserveTokens: 1000 } };
+export const WATCHDOG = 15;

@@ -1,0 +1,47 @@
+// The story that the demo plays and a test checks: a real bug, a real test runner, scripted models.
+import { execFileSync } from "node:child_process";
+import { bash, say, steps, tool } from "./model.js";
+
+export const COMMAND =
+  '/loop Fix the failing tests --check "node --test" --until-done --review judge --max-cost 5';
+
+export const FILES = {
+  "package.json": '{ "type": "module" }\n',
+  "names.js": `export function capitalise(name) {
+  return name.toLowerCase().replace(/(^| )[a-z]/g, (start) => start.toUpperCase());
+}
+`,
+  "names.test.js": `import assert from "node:assert/strict";
+import test from "node:test";
+import { capitalise } from "./names.js";
+
+test("two words", () => assert.equal(capitalise("ada lovelace"), "Ada Lovelace"));
+test("an apostrophe", () => assert.equal(capitalise("sinead o'connor"), "Sinead O'Connor"));
+`,
+};
+
+export function commitAll(box) {
+  const git = (...args) => execFileSync("git", args, { cwd: box.project, env: box.env, encoding: "utf8" });
+  git("init", "-q", "-b", "main");
+  git("config", "user.name", "Test");
+  git("config", "user.email", "test@example.com");
+  git("add", ".");
+  git("commit", "-q", "--allow-empty", "-m", "Start");
+  return git;
+}
+
+const edit = (oldText, newText) => tool("edit", { path: "names.js", edits: [{ oldText, newText }] });
+
+/** The worker claims success falsely, edits wrongly, then rightly. The reviewer is wrong once. */
+export function story() {
+  const worker = steps(
+    bash("cat names.js"),
+    say("The code looks right to me.\nLOOP_DONE"),
+    edit("(^| )", "(^| |-)"),
+    say("Hyphens now start a word too."),
+    edit("(^| |-)", "(^|[ '-])"),
+    say("An apostrophe now starts a word."),
+  );
+  const reviewer = steps(say("PASS"), say("FAIL: the failing name has an apostrophe, not a hyphen."));
+  return (request) => (request.model === "judge" ? reviewer(request) : worker(request));
+}

@@ -1,0 +1,43 @@
+// Drives Pi's real terminal UI in a tmux server of its own.
+import { execFile } from "node:child_process";
+import { join } from "node:path";
+import { promisify } from "node:util";
+import { PI } from "./sandbox.js";
+import { heavy, sleep, until } from "./wait.js";
+
+export function startTerminal(box, { command = [PI, ...box.load], ready = /worker/, rows = 50 } = {}) {
+  const tmux = async (...args) => {
+    const all = ["-u", "-f", "/dev/null", "-S", join(box.root, "tmux"), ...args];
+    return (await promisify(execFile)("tmux", all, { env: box.env, cwd: box.project })).stdout;
+  };
+  const screen = () => tmux("capture-pane", "-p");
+  const terminal = {
+    screen,
+    press: (...keys) => tmux("send-keys", ...keys),
+    keys: (text) => tmux("send-keys", "-l", "--", text),
+    async type(text) {
+      await terminal.keys(text);
+      await sleep(150);
+      await terminal.press("Enter");
+    },
+    async shows(pattern, seconds) {
+      let text;
+      await until(async () => pattern.test((text = await screen())), seconds).catch(() => {
+        throw new Error(`The screen never showed ${pattern}:\n${text}`);
+      });
+      return text;
+    },
+  };
+  box.cleanups.push(() =>
+    tmux("kill-server").then(
+      () => sleep(300),
+      () => {},
+    ),
+  );
+  return heavy(async () => {
+    await tmux("new-session", "-d", "-x", "80", "-y", String(rows), ...command);
+    await terminal.shows(ready);
+    await sleep(300);
+    return terminal;
+  });
+}

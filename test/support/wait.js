@@ -1,0 +1,48 @@
+import { mkdirSync, rmdirSync } from "node:fs";
+import { availableParallelism, tmpdir } from "node:os";
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+
+export { sleep };
+
+/** Resolves with the first truthy result of `probe`. */
+export async function until(probe, seconds = 40) {
+  const deadline = Date.now() + seconds * 1000;
+  for (;;) {
+    const result = await probe();
+    if (result) return result;
+    if (Date.now() > deadline) throw new Error(`Timed out waiting for ${probe}`);
+    await sleep(25);
+  }
+}
+
+let queue = Promise.resolve();
+
+async function takeSlot() {
+  for (;;) {
+    for (let i = 0; i < availableParallelism(); i++) {
+      const slot = join(tmpdir(), `pi-loop-slot-${process.ppid}-${i}`);
+      try {
+        mkdirSync(slot);
+        return slot;
+      } catch (error) {
+        if (error.code !== "EEXIST") throw error;
+      }
+    }
+    await sleep(40);
+  }
+}
+
+/**
+ * Runs processor-heavy work, such as starting Pi, on at most one core each across all test files.
+ * Tests mostly wait, so all run side by side; without this their starts would starve each other.
+ */
+export async function heavy(work) {
+  if (!process.env.NODE_TEST_CONTEXT) return work();
+  const slot = await (queue = queue.then(takeSlot));
+  try {
+    return await work();
+  } finally {
+    rmdirSync(slot);
+  }
+}
