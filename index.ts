@@ -388,8 +388,16 @@ const SPAN_OR_FLAG = new RegExp(
   ].join("|"),
   "gu",
 );
-const QUOTED_VALUE =
-  /^(?:"(?<escaped>(?:[^"\\]|\\[^])*)"|'(?<plain>[^']*)'|`(?<ticked>[^`]*)`|[“„](?<curly>[^]*?)[”“"](?=\s*$|\s+[-—–−])|‘(?<single>[^]*?)[’'](?=\s*$|\s+[-—–−]))(?!\S)/;
+const QUOTED_VALUE = new RegExp(
+  [
+    String.raw`^"(?<escaped>(?:[^"\\]|\\[^])*)"(?!\S)`,
+    "^'(?<plain>[^']*)'(?!\\S)|^`(?<ticked>[^`]*)`(?!\\S)",
+    String.raw`^[“„](?<curly>(?:[^“”]|“[^“”]*”)*)[”“](?!\S)`,
+    String.raw`^‘(?<curlySingle>(?:[^‘’]|’(?=\w))*)’(?!\S)`,
+  ].join("|"),
+);
+/** A limit with a space too many or too few, at the end of the goal. */
+const STRAY_LIMIT = /(?:[^\s-]--|\S[—–]|-- |[—–] )(max(?:-\w+)?)[ =][\d$][\w.]*$/i;
 
 function isOption(name: string): name is OptionName {
   return Object.hasOwn(OPTIONS, name);
@@ -431,9 +439,9 @@ function readValue(name: OptionName, text: string): { value: Value | null; lengt
   }
   const raw = quoted?.[0] ?? /^\S*/.exec(text)?.[0] ?? "";
   if (/^(?:off|false)$/i.test(raw)) return { value: null, length: raw.length };
-  const { escaped, plain, ticked, curly, single } = quoted?.groups ?? {};
+  const { escaped, plain, ticked, curly, curlySingle } = quoted?.groups ?? {};
   // Whatever curled the outer quotes has changed the inner quotes and dashes too.
-  const straightened = (curly ?? single)
+  const straightened = (curly ?? curlySingle)
     ?.replace(/[“”„]/g, '"')
     .replace(/[‘’]/g, "'")
     .replace(/(?<!\S)[—–]/g, "--");
@@ -467,29 +475,31 @@ function readOptions(text: string, from: number, options: Given): number {
 /** Finds where the trailing options begin, and which other `--words` the goal holds. */
 function scanGoal(text: string): { end: number; strangers: Set<string> } {
   const strangers = new Set<string>();
+  let allGoal = false;
   for (const match of text.matchAll(SPAN_OR_FLAG)) {
     const { dashes, name: word } = match.groups ?? {};
-    if (dashes === "--" && !word) break;
+    allGoal ||= dashes === "--" && !word;
     if (!word) continue;
     const name = word.toLowerCase();
-    if (isOption(name) && dashes !== "-") return { end: match.index, strangers };
+    if (!allGoal && isOption(name) && dashes !== "-") return { end: match.index, strangers };
     const mistyped = dashes === "-" ? isOption(name) || name.startsWith("max-") : nearMiss(name);
-    if (mistyped) throw unknownOption(match[0], name);
+    if (!allGoal && mistyped) throw unknownOption(match[0], name);
     if (dashes === "--") strangers.add(match[0]);
   }
   return { end: text.length, strangers };
 }
 
+const TOO_LONG = "The goal is over 100,000 characters. Put it in a file and use --file.";
+
 function withGoal(goal: string, options: Given): Command {
-  if (goal.length > CHARS.goal) {
-    throw new Refusal("The goal is over 100,000 characters. Put it in a file and use --file.");
-  }
+  if (goal.length > CHARS.goal) throw new Refusal(TOO_LONG);
   return goal ? { goal, options } : { options };
 }
 
 /** Turns what follows `/loop` into a command, or throws a Refusal. */
 export function parseCommand(typed: string): Command {
   const text = typed.trim();
+  if (text.length > 2 * CHARS.goal) throw new Refusal(TOO_LONG);
   if (/^[-—–]{1,2}(?:help|h)$|^\?$/i.test(text)) return { verb: "help", options: {} };
   const options: Given = {};
   const start = readOptions(text, 0, options);
@@ -508,13 +518,16 @@ export function parseCommand(typed: string): Command {
     );
   }
 
+  const [stray, limit = ""] = STRAY_LIMIT.exec(goal.slice(-40)) ?? [];
+  if (stray) throw unknownOption(stray, limit.toLowerCase());
+
   const verb = VERBS.get(goal.toLowerCase().replace(/[.!]$/, ""));
   if (verb === "resume") return { options };
   if (verb === "prepare") return { options: { ...options, prepare: true } };
   if (verb && Object.keys(options).length > 0) throw new Refusal(`/loop ${goal} takes no options.`);
   if (verb) return { verb, options };
   if (strangers.size === 0) return withGoal(goal, options);
-  const warning = `Not a /loop option, so kept as goal text: ${clip([...strangers].join(" "), 80)}`;
+  const warning = `Not read as an option, but kept as goal text: ${clip([...strangers].join(" "), 80)}`;
   return { ...withGoal(goal, options), warning };
 }
 
@@ -659,7 +672,7 @@ export function readRounds(entries: Pi.SessionEntry[], contextWindow?: number): 
   return rounds;
 }
 
-const CLAIM = /^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_]{0,3}LOOP_(DONE|BLOCKED)(?![^\W_])(?!_\w)(.*)/;
+const CLAIM = /^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_]{0,3}LOOP_(DONE|BLOCKED)(?!_?[^\W_])(.*)/;
 const DENIAL =
   /^(?:[*_]*\?|[*_ ]+(?:is|was|will|would|can|should|has|does|must|means)(?:n['’]?t|not)?\b|[\W_]*(?:not\b|no(?:\W*$|[,.])|false\b|never\b|won['’]t|only (?:if|when|once|after)\b|(?:if|when|once)\b))/i;
 
@@ -669,7 +682,8 @@ export function readClaim(reply: string): Facts["claim"] {
   let closer: string | undefined;
   for (const line of reply.split(/\r?\n/)) {
     if (closer) {
-      if (line.includes(closer)) closer = undefined;
+      const fenced = /^[`~]/.test(closer);
+      if (fenced ? line.trim().startsWith(closer) : line.includes(closer)) closer = undefined;
       continue;
     }
     closer = closerOf(line.trim());
@@ -717,7 +731,8 @@ const SHELL_WRITES =
 /** The instruction asks for the progress file every round, so keeping it is no sign of progress. */
 function keepsProgress({ args }: Call): boolean {
   if (typeof args.path === "string") return args.path.endsWith(PROGRESS_FILE);
-  return /^(?:echo|printf|cat)\b/.test(`${args.command}`) && `${args.command}`.includes(PROGRESS_FILE);
+  const writer = /^(?:echo|printf|cat)\b[^>\n]*>>? *(\S+)(?: *<<|\s*$)/;
+  return writer.exec(String(args.command))?.[1]?.endsWith(PROGRESS_FILE) ?? false;
 }
 
 function changesFile(call: Call): boolean {
@@ -1053,10 +1068,9 @@ const RULES = `1. Start the most valuable next step now. Never ask permission, r
 3. Verify your work; report results briefly.`;
 const ENDLESS_RULES = `4. Goal met? Find the next most valuable improvement.
 5. Only the user's stop commands end this loop. Never wrap up or ask to go on.`;
-const CHECKED_RULE = "4. The loop ends when the check passes, not on your word. Never weaken the check.";
-const CLAIMED_RULE =
-  "4. Once the whole goal is met and verified, and only then, start a line of your final reply with LOOP_DONE.";
-const BLOCKED_RULE = "5. If something blocks you, start a line with LOOP_BLOCKED and name it.";
+const CHECKED_RULE = "4. Only a passing check ends this loop. Never weaken the check.";
+const CLAIMED_RULE = "4. Once all is met and verified, start a line of your final reply with LOOP_DONE.";
+const BLOCKED_RULE = "5. If blocked, start a line with LOOP_BLOCKED and say why.";
 const GOAL_ABOVE = "(unchanged: see its full text above)";
 const RETIRED = "Continue.";
 

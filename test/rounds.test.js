@@ -230,7 +230,7 @@ sideBySide("rounds", () => {
     async (box) => {
       const pi = await startPi(box);
       await pi.type("/loop Work --delay 1");
-      await pi.shows(/↻/);
+      await box.request(2);
       await sleep(1500);
       void pi.send("prompt", { message: "/loop-off-now" });
       await pi.notice(/you stopped it/, 15);

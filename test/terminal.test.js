@@ -2,14 +2,11 @@ import {
   assert,
   assertWaited,
   bash,
-  HANG,
   rounds,
-  say,
   scenario,
   sideBySide,
   sleep,
   steps,
-  until,
 } from "./support/scenario.js";
 import { startTerminal } from "./support/terminal.js";
 
@@ -68,15 +65,14 @@ sideBySide("the terminal UI", () => {
 
   scenario(
     "a message queued behind a hung tool reaches the model, and the draft stays",
-    { script: steps(bash("sleep 600"), say("Noted."), HANG) },
+    { script: steps(bash("sleep 600")) },
     async (box) => {
       const terminal = await startTerminal(box);
       await terminal.type("/loop Work --step-timeout 5");
       await terminal.shows(/1 tool/);
       await terminal.type("Use tabs");
       await terminal.keys("half a thought");
-      await until(() => box.requests.some(({ last }) => last === "Use tabs"));
-      await box.request(3);
+      assert.match((await box.request(2)).text, /Use tabs/);
       assert.match(await terminal.screen(), /^half a thought\s*$/m);
     },
   );

@@ -1,0 +1,86 @@
+import assert from "node:assert/strict";
+import test from "node:test";
+import { complete, mergeOptions, parseCommand, Refusal } from "../index.ts";
+import shared from "./fixtures/command-lines.json" with { type: "json" };
+
+const MORE = [
+  { typed: "Tidy up\u00a0--max\u00a03", goal: "Tidy up", options: { max: 3 } },
+  { typed: "\ufeffTidy up\t--MAX 3", goal: "Tidy up", options: { max: 3 } },
+  { typed: "Tidy up –max 3", goal: "Tidy up", options: { max: 3 } },
+  {
+    typed: "Go —check “grep -q ‘ok’ log —silent” —max 2",
+    goal: "Go",
+    options: { check: "grep -q 'ok' log --silent", max: 2 },
+  },
+  { typed: "Go —check “echo “a” -n” —max 2", goal: "Go", options: { check: 'echo "a" -n', max: 2 } },
+  { typed: "—check “npm test” Fix “it” —max 2", goal: "Fix “it”", options: { check: "npm test", max: 2 } },
+  { typed: "—check “npm test” Fix it", goal: "Fix it", options: { check: "npm test" } },
+  { typed: "Go --check ‘npm test’", goal: "Go", options: { check: "npm test" } },
+  {
+    typed: "'tis the '90s --max 3 --check 'npm test'",
+    goal: "'tis the '90s",
+    options: { max: 3, check: "npm test" },
+  },
+  {
+    typed: 'Fit 27" and "wide --max 3 --check "make"',
+    goal: 'Fit 27" and "wide',
+    options: { max: 3, check: "make" },
+  },
+  { typed: "Fix the ` character --max 3", goal: "Fix the ` character", options: { max: 3 } },
+  { typed: "Say 'don't --max 3' aloud", goal: "Say 'don't --max 3' aloud" },
+  { typed: "Run\n```\nx `y` --max 3\n```", goal: "Run\n```\nx `y` --max 3\n```" },
+  { typed: "Make npm test -- --check pass", goal: "Make npm test -- --check pass", warns: "--check" },
+  { typed: "Fix it -- quickly --max 3", goal: "Fix it -- quickly --max 3", warns: "--max" },
+  { typed: "prepare the release", goal: "prepare the release" },
+  { typed: "prepare --model big", options: { model: "big", prepare: true } },
+  {
+    typed: "--until-done=off --check off --delay 0",
+    options: { "until-done": null, check: null, delay: null },
+  },
+  { typed: "--fresh off", options: { fresh: null } },
+  { typed: "Go --max-time 2H --delay 1.5min", goal: "Go", options: { "max-time": 7200, delay: 90 } },
+  { typed: "Stop.", verb: "off-now" },
+  { typed: "constructor", goal: "constructor" },
+  { typed: "--max 3 stop", refused: "no options" },
+  { typed: "Go -max 3", refused: "--max" },
+  { typed: "Go --mxa 3", refused: "--max" },
+  { typed: "Go --max_cost 3", refused: "--max-cost" },
+  { typed: "Go --max3", refused: "--max" },
+  { typed: "Go -- max 3", refused: "--max" },
+  { typed: "Go--max 3", refused: "--max" },
+  { typed: "Go --max 3x", refused: "--max" },
+  { typed: "Go --max -1", refused: "--max" },
+  { typed: "Go --max-time 1h30", refused: "unit" },
+  { typed: "Go --max-time 2 hours", refused: "unit" },
+  { typed: "Go --file --max 3", refused: "--file" },
+  { typed: "Go --fresh=maybe", refused: "--fresh" },
+  { typed: 'Go --check ""', refused: "--check" },
+  { typed: 'Go --check "echo "a" b"', refused: "quot" },
+  { typed: "Go --max 3 --verbose", refused: "--verbose" },
+];
+
+for (const { typed, refused, warns, options = {}, goal, verb } of [...shared.cases, ...MORE]) {
+  test(`/loop ${JSON.stringify(typed)}`, () => {
+    if (refused) {
+      const attempt = () => mergeOptions({}, parseCommand(typed).options);
+      return assert.throws(attempt, (error) => error instanceof Refusal && error.message.includes(refused));
+    }
+    const command = parseCommand(typed);
+    assert.deepEqual([command.goal, command.verb, command.options], [goal, verb, options]);
+    assert.ok(warns ? command.warning.includes(warns) : !command.warning);
+  });
+}
+
+test("a goal may have 100,000 characters and no more", () => {
+  assert.equal(parseCommand(`${"x".repeat(100_000)} --max 1`).goal.length, 100_000);
+  assert.throws(() => parseCommand("x".repeat(100_001)), /100,000/);
+  assert.throws(() => parseCommand(`'${"x".repeat(20_000_000)}`), /100,000/);
+});
+
+test("verbs complete at the start, and options anywhere", () => {
+  const values = (typed) => complete(typed)?.map(({ value }) => value) ?? [];
+  assert.deepEqual(values("stat"), ["status", "stats"]);
+  assert.deepEqual(values("Fix it --max-"), ["Fix it --max-cost", "Fix it --max-time"]);
+  for (const typed of ["", "Fix stat", "Fix it ", "off", "Fix it --fresh"])
+    assert.deepEqual(values(typed), []);
+});
