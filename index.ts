@@ -1904,7 +1904,7 @@ class Loop {
       this.log.state = { ...state, phase: "off", open: false, loan: null, stopped: "elsewhere" };
       return this.say(`The loop is off: ${ENDINGS.elsewhere}.`);
     }
-    await this.returnModel();
+    await this.returnModel().catch((error: unknown) => this.complain(error));
     if (state.phase === "off") return;
     if (inherited) return this.stop("forked");
     if (state.phase === "stopping") return this.stop("asked");
@@ -2101,7 +2101,9 @@ class Loop {
     const rounds = this.store.rounds(wanted, this.ctx.model?.contextWindow);
     const earlier = rounds.filter(({ number }) => number > state.base);
     const round = earlier.at(-1)?.number === state.iteration ? earlier.pop() : undefined;
-    const { cut, status, retryAt = now } = this.run;
+    const { cut, status, retryAt = now, reachedBoundary } = this.run;
+    // A tool can end a run, and with it the round, without a last reply.
+    if (round?.answered && !round.broken && reachedBoundary) round.finished = true;
     // A claim is about the goal that its round was given.
     const claims = round && goalAt(this.log, round.sentAt) === state.goal;
     return {
@@ -2146,6 +2148,7 @@ class Loop {
 
   /** Never waits here: Esc and quitting would wait too. Anything slow is left to the job. */
   async atBoundary(event: Pi.AgentBeforeSettleEvent): Promise<Pi.BoundaryResult | undefined> {
+    if (event.outcome === "aborted") return undefined;
     this.run.reachedBoundary = true;
     await this.returnModel();
     if (!this.on || this.ctx.hasPendingMessages()) return undefined;
@@ -2215,6 +2218,8 @@ class Loop {
   /** The one job: check → review → decide → wait → compact → send. */
   private async work(job: Job, trigger: Trigger): Promise<void> {
     await this.during(job, undefined, this.ping(job.controller.signal));
+    // If the way back has failed so far, no round starts: it would run on the expensive model.
+    if (this.state.loan) await this.during(job, undefined, this.returnModel());
     const verified = await this.verify(job, this.facts(trigger));
     const facts = { ...verified, now: Date.now(), cost: this.store.current().totals.cost };
     const { state, plan } = decide(this.state, facts);
@@ -2270,6 +2275,8 @@ class Loop {
   }
 
   private async send(job: Job): Promise<void> {
+    this.stopAtLimit();
+    job.controller.signal.throwIfAborted();
     const rescuer = this.state.notes.includes("rescue") && this.state.options["rescue-model"];
     try {
       if (rescuer) await this.during(job, undefined, this.borrowModel(rescuer));
@@ -2278,8 +2285,6 @@ class Loop {
       job.controller.signal.throwIfAborted();
       this.complain(error);
     }
-    this.stopAtLimit();
-    job.controller.signal.throwIfAborted();
 
     // An abort can strand the user's queued messages, and only a new run delivers them.
     const nudge = { customType: "pi-loop-nudge", content: RETIRED, display: false };

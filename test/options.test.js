@@ -10,6 +10,7 @@ import {
   sideBySide,
   startPi,
   steps,
+  tool,
   until,
 } from "./support/scenario.js";
 
@@ -102,6 +103,19 @@ sideBySide("options and limits", () => {
       await pi.notice(/--max limit/);
       assert.deepEqual(reports(box), [1, 2]);
       assert.match(await pi.command("/loop status"), /\$0\.40\/\$9/);
+    },
+  );
+
+  const finisher = `export default (pi) => pi.registerTool({ name: "finish", label: "", description: "finish",
+    parameters: { type: "object", properties: {} }, execute: async () => ({ content: [], terminate: true }) });`;
+  scenario(
+    "a round that a tool ends counts too",
+    { extensions: { "finish.ts": finisher }, script: () => tool("finish", {}) },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Work --max 2");
+      await pi.notice(/--max limit/, 10);
+      assert.equal(box.requests.length, 2);
     },
   );
 

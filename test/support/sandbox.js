@@ -32,11 +32,11 @@ export async function createSandbox(script, options = {}) {
   const root = realpathSync(mkdtempSync(join(tmpdir(), "pi-loop-")));
   const [home, project] = [join(root, "agent"), join(root, "project")];
   const model = await startModel(script, options);
-  const models = ["worker", "judge", "strong", "free"].map((id) => ({
+  const models = (options.models ?? ["worker", "judge", "strong", "free"]).map((id) => ({
     id,
     contextWindow,
     input: ["text", "image"],
-    ...(id === "free" ? {} : { cost: options.price ?? PRICE }),
+    ...(id === "free" ? {} : { cost: PRICE }),
   }));
   const provider = { api: "openai-completions", baseUrl: model.url, apiKey: "none", models };
   mkdirSync(project);

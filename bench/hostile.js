@@ -1,0 +1,99 @@
+// Times the parser and the detectors on text made to upset regular expressions.
+import * as loop from "../index.ts";
+
+const UNITS = [
+  ..." \n\t\"'`“‘„-—\\>0a我.*_",
+  "' ",
+  "a'",
+  " '",
+  ' "',
+  "“a",
+  "-- ",
+  "--x ",
+  "--fresh ",
+  "--max 1 ",
+  "```\n",
+  "a b ",
+  "0 ",
+  "1.",
+  "a. ",
+  "sed -a ",
+  "> ",
+  "\x1b[",
+  "\x1b]",
+  "SCORE: ",
+  "FAIL ",
+  "LOOP_DONE ",
+  "a b c d e f g ",
+];
+const LEADS = [
+  "",
+  "x ",
+  "x --check ",
+  'x --check "',
+  "x --check “",
+  "x --delay ",
+  "x --fresh",
+  "--",
+  "LOOP_DONE",
+  "SCORE: ",
+  "echo ",
+];
+
+function parse(text) {
+  try {
+    loop.parseCommand(text);
+  } catch (error) {
+    if (!(error instanceof loop.Refusal)) throw error;
+  }
+}
+
+function stream(text) {
+  let state = loop.NEW_STREAM;
+  for (let at = 0; at < text.length; at += 200) {
+    state = loop.feedStream(state, text.slice(at, at + 200));
+    loop.isDegenerate(state);
+  }
+}
+
+function repetition(text) {
+  const round = { reply: text, calls: [] };
+  loop.repeatsItself(round, [round]);
+  loop.repeatCounter()({ name: "bash", args: { command: text }, result: [{ type: "text", text }] });
+}
+
+const READERS = {
+  "command line": parse,
+  claim: loop.readClaim,
+  score: (text) => loop.readScore(loop.findScore(text) ?? text),
+  verdict: loop.readVerdict,
+  repetition,
+  stream,
+};
+
+function time(read, lead, unit, length, repeats) {
+  const text = `${(lead + unit.repeat(length)).slice(0, length - 1)}z`;
+  const times = Array.from({ length: repeats }, () => {
+    const started = performance.now();
+    read(text);
+    return performance.now() - started;
+  });
+  return Math.min(...times);
+}
+
+/** For each reader: its slowest input of 100,000 characters, and the same input at a quarter of that. */
+export function hostileTimes() {
+  return Object.entries(READERS).map(([name, read]) => {
+    const leads = read === stream ? [""] : LEADS;
+    const inputs = leads.flatMap((lead) =>
+      UNITS.map((unit) => ({ lead, unit, ms: time(read, lead, unit, 100_000, 1) })),
+    );
+    const { lead, unit } = inputs.reduce((a, b) => (b.ms > a.ms ? b : a));
+    return {
+      name,
+      input: lead + unit,
+      quarter: time(read, lead, unit, 25_000, 5),
+      full: time(read, lead, unit, 100_000, 5),
+    };
+  });
+}

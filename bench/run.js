@@ -1,0 +1,92 @@
+// Prints the table of docs/benchmarks.md, and fails if a figure misses its target.
+// Name parts to run only those: npm run bench -- short long goal fresh flood hostile
+import { mkdtempSync, rmSync } from "node:fs";
+import { cpus, tmpdir } from "node:os";
+import { join } from "node:path";
+import { hostileTimes } from "./hostile.js";
+import { floodMemory, freshSizes, race, resume } from "./measure.js";
+
+const GOAL = "Keep the notes in order";
+const number = (value, digits = 0) =>
+  value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+
+function row(figure, floor, loop, target, met) {
+  console.log(`| ${figure} | ${floor} | ${loop} | ${target}${met ? "" : " **missed**"} |`);
+  if (!met) process.exitCode = 1;
+}
+
+function ratioRow(figure, floor, loop, unit, most) {
+  const shown = `${number(loop, 1)} ${unit} (${number(loop / floor, 2)}×)`;
+  row(figure, `${number(floor, 1)} ${unit}`, shown, `≤ ${most}×`, loop <= floor * most);
+}
+
+function growthRow(figure, { floor, loop }) {
+  const extra = loop.growth - floor.growth;
+  row(
+    figure,
+    `${number(floor.growth)} B`,
+    `${number(loop.growth)} B (+${number(extra)})`,
+    "≤ +900 B",
+    extra <= 900,
+  );
+}
+
+async function raceRows(count, session) {
+  const result = await race(count, GOAL, session);
+  const { floor, loop } = result;
+  const size = `${number(count)} rounds`;
+  ratioRow(`Median gap, ${size}`, floor.gap, loop.gap, "ms", 1.15);
+  ratioRow(`Peak memory, ${size}`, floor.memory, loop.memory, "MB", 1.1);
+  growthRow(`Session growth per round, ${size}`, result);
+  const extending = (side) =>
+    `${number(side.extending)} of ${number(side.requests)}; compactions: ${side.compactions}`;
+  row(
+    `Requests that extend the last, ${size}`,
+    extending(floor),
+    extending(loop),
+    "all",
+    loop.extending === loop.requests,
+  );
+  return loop;
+}
+
+const PARTS = {
+  short: () => raceRows(300),
+  async long() {
+    const directory = mkdtempSync(join(tmpdir(), "pi-loop-bench-"));
+    const session = join(directory, "session.jsonl");
+    const bytes = (await raceRows(3000, session)).instruction - GOAL.length;
+    row("Instruction without notes", "", `${bytes} B + the goal`, "≤ 450 B", bytes <= 450);
+    const { floor, loop } = await resume(session);
+    const shown = `1,500 + ${number(loop - 1500)} ms (${number((loop - 1500) / floor, 2)}×)`;
+    row("Resuming 3,000 rounds", `${number(floor)} ms`, shown, "≤ 1.5 s + 1.1×", loop <= 1500 + floor * 1.1);
+    rmSync(directory, { recursive: true });
+  },
+  async goal() {
+    growthRow("Session growth per round, 50 KB goal", await race(300, "0123456789".repeat(5000)));
+  },
+  async fresh() {
+    const { sizes, remembered } = await freshSizes(1000, "use tabs");
+    const largest = Math.max(...sizes.slice(100, 1001));
+    const shown = `${number(sizes[100])} B, then at most ${number(largest)} B`;
+    row("Request with `--fresh`, rounds 100 to 1,000", "", shown, "≤ 1.1×", largest <= sizes[100] * 1.1);
+    row("A correction from round 3 is in round 1,000", "", remembered ? "yes" : "no", "yes", remembered);
+  },
+  async flood() {
+    const added = await floodMemory();
+    row("Peak memory added by 500 MB of check output", "", `${number(added)} MB`, "< 50 MB", added < 50);
+  },
+  hostile() {
+    for (const { name, input, quarter, full } of hostileTimes()) {
+      // Four times the text takes four times as long if linear, and sixteen if quadratic.
+      const linear = full < 8 * quarter || full < 10;
+      const shown = `${number(quarter, 1)} → ${number(full, 1)} ms${linear ? "" : ` on ${JSON.stringify(input)}`}`;
+      row(`Hostile text, 25,000 → 100,000 characters: ${name}`, "", shown, "linear", linear);
+    }
+  },
+};
+
+console.log(`${cpus().length} × ${cpus()[0].model.trim()}, Node ${process.versions.node}\n`);
+console.log("| Figure | Floor | pi-loop | Target |\n|---|---|---|---|");
+const wanted = process.argv.slice(2);
+for (const name of wanted.length > 0 ? wanted : Object.keys(PARTS)) await PARTS[name]();

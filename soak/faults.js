@@ -1,0 +1,110 @@
+// What the user and the machine do to a running loop. Each fault takes the soak's shared state.
+import { appendFileSync } from "node:fs";
+import { startPi } from "../test/support/pi.js";
+import { sleep, until } from "../test/support/wait.js";
+import { PROVIDER_FAULTS } from "./world.js";
+
+const CHECK = `--check 'sleep 0.02; echo SCORE: $RANDOM; false'`;
+
+/** A message that the user takes back with Esc or loses in a crash is not the loop's to deliver. */
+function heard({ world }) {
+  return until(() => world.unheard.size === 0 || world.violations.length > 0, 90).catch(() =>
+    world.expect(false, "a user message did not reach the model"),
+  );
+}
+
+/** Pi refuses a prompt during a compaction in RPC mode; the terminal UI would queue it. */
+function say({ pi }, message, streamingBehavior) {
+  return until(async () => (await pi.send("prompt", { message, streamingBehavior })).success);
+}
+
+async function crash(soak, damage) {
+  await heard(soak);
+  soak.world.suspend();
+  await soak.pi.kill();
+  damage?.(soak.box.sessionFiles()[0]);
+  await sleep(50);
+  soak.pi = await startPi(soak.box, "--continue");
+  soak.world.dueIn(1.5);
+}
+
+async function esc(soak) {
+  soak.world.dueIn(1);
+  await soak.pi.esc();
+}
+
+async function providerFault(soak, name) {
+  const { world } = soak;
+  // An overflow with nothing to compact, or straight after a compaction, rightly stops the loop.
+  if (name.startsWith("overflow"))
+    await soak.waitFor(() => world.roundsSinceCompaction >= 6 && !world.errorsInARow);
+  world.fault = name;
+  await soak.waitFor(() => !world.fault);
+  if (name.startsWith("overflow")) await soak.waitFor(() => world.roundsSinceCompaction < 6);
+}
+
+async function stopAndStart(soak, command) {
+  const { world, pi } = soak;
+  await heard(soak);
+  world.suspend();
+  await pi.type(command);
+  await until(() => pi.status === undefined);
+  await pi.idle();
+  // A request that left before the stop may still be on the wire.
+  await sleep(100);
+  world.stopped = true;
+  await sleep(soak.random() * 2500);
+  world.stopped = false;
+  world.suspend();
+  world.dueIn(0);
+  await pi.type("/loop");
+}
+
+export const FAULTS = {
+  ...Object.fromEntries(
+    Object.keys(PROVIDER_FAULTS).map((name) => [name, (soak) => providerFault(soak, name)]),
+  ),
+  Esc: esc,
+  async "user message"(soak) {
+    const message = `Message ${++soak.serial} from the user.`;
+    soak.world.unheard.add(message);
+    await say(soak, message, soak.random() < 0.5 ? "steer" : "followUp");
+  },
+  async "goal change"(soak) {
+    const goal = `Goal ${++soak.serial}: it's "${"long ".repeat(soak.random() < 0.3 ? 200 : 0)}work".`;
+    soak.world.setGoal(goal);
+    await soak.pi.type(`/loop ${goal}`);
+  },
+  async "check on or off"(soak) {
+    soak.checked = !soak.checked;
+    await soak.pi.type(`/loop ${soak.checked ? CHECK : "--check off"}`);
+  },
+  async reload(soak) {
+    await heard(soak);
+    await esc(soak);
+    soak.world.dueIn(1.5);
+    await soak.pi.type("/do-reload");
+  },
+  "kill -9": (soak) => crash(soak),
+  "torn last line": (soak) =>
+    crash(soak, (file) =>
+      appendFileSync(file, '{"type":"custom","customType":"pi-loop-state","data":{"phase":"of'),
+    ),
+  "stop now and start": (soak) => stopAndStart(soak, "/loop-off-now"),
+  "stop and start": (soak) => stopAndStart(soak, "/loop-off"),
+  /** Input that another extension takes ends the wait and starts no run: the watchdog's case. */
+  async "swallowed input"(soak) {
+    await esc(soak);
+    await say(soak, "swallowed", "steer");
+  },
+  /** A round that outlasts a watchdog period, which must not start a second one. */
+  async "long round"(soak) {
+    await providerFault(soak, "stall");
+    soak.world.dueIn(16);
+    await sleep(16_000);
+    await esc(soak);
+  },
+};
+
+/** These cost a watchdog period each, so they are dealt less often. */
+export const SLOW = ["swallowed input", "long round"];

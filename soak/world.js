@@ -1,0 +1,111 @@
+// The model's side of the soak: it answers requests, plays faults, and watches the invariants.
+import { bash, fail, HANG, say, tool } from "../test/support/model.js";
+import { sleep } from "../test/support/wait.js";
+
+/** The watchdog's period, and what a busy machine may add to any wait. */
+const WATCHDOG_MS = 15_000;
+const SLACK_MS = 3000;
+
+export const PROVIDER_FAULTS = {
+  429: fail(429, "Too many tokens, please wait before trying again.", { "retry-after": "6" }),
+  500: fail(500, "Internal error"),
+  "dropped stream": { drop: true },
+  "cut stream": { text: "Half a", stream: "cut" },
+  overflow: fail(400, "prompt is too long: 285744 tokens > 200000 maximum"),
+  "overflow unknown to Pi": fail(500, "Context size has been exceeded."),
+};
+
+export class World {
+  violations = [];
+  round = 0;
+  requests = 0;
+  /** Goals that a request may hold: the current one, and the last one until its round is over. */
+  goals = [];
+  unheard = new Set();
+  stopped = false;
+  /** The fault for the next request: a name in PROVIDER_FAULTS, or "stall". */
+  fault = undefined;
+  /** The wait that the loop is due, and when it began. */
+  due = { from: Date.now(), ms: Infinity };
+  errorsInARow = 0;
+  roundsSinceCompaction = 0;
+  open = undefined;
+
+  constructor(random) {
+    this.random = random;
+  }
+
+  expect(holds, invariant) {
+    if (!holds) this.violations.push(`round ${this.round}: ${invariant}`);
+  }
+
+  /** The next request is due within `seconds`, or by the end of a longer wait that is under way. */
+  dueIn(seconds) {
+    const left = this.due.from + this.due.ms - Date.now();
+    this.due = { from: Date.now(), ms: Math.max(seconds * 1000, Number.isFinite(left) ? left : 0) };
+  }
+
+  suspend() {
+    this.due = { from: Date.now(), ms: Infinity };
+  }
+
+  checkAlive() {
+    const silence = Date.now() - this.due.from;
+    const allowed = this.due.ms + WATCHDOG_MS + SLACK_MS;
+    this.expect(
+      silence <= allowed,
+      `the loop was dead for ${silence} ms, with a wait of ${this.due.ms} ms due`,
+    );
+  }
+
+  watch(request) {
+    this.requests++;
+    this.expect(!this.stopped, "a request followed a stop");
+    this.due = { from: Date.now(), ms: 0 };
+    if (request.isSummary) {
+      this.roundsSinceCompaction = 0;
+      return;
+    }
+    const earlier = this.open;
+    this.open = request;
+    // An aborted request's connection may close just after the next one opens.
+    void sleep(500).then(() => this.expect(!earlier || earlier.closedAt, "two requests were open at once"));
+
+    const { text, round } = request;
+    this.expect(!(round < this.round), `the round number went back to ${round}`);
+    if (round > this.round) {
+      this.round = round;
+      this.roundsSinceCompaction++;
+    }
+    if (text.includes(this.goals.at(-1))) this.goals = this.goals.slice(-1);
+    this.expect(
+      this.goals.some((goal) => text.includes(goal)),
+      "a request lacked the goal",
+    );
+    this.expect(this.goals.length === 1 || !(round > this.goalDueBy), "the new goal did not reach the model");
+    for (const message of this.unheard) if (text.includes(message)) this.unheard.delete(message);
+  }
+
+  setGoal(goal) {
+    this.goals.push(goal);
+    // One more round may already be on its way.
+    this.goalDueBy = this.round + 1;
+  }
+
+  async answer(request) {
+    this.watch(request);
+    if (request.isSummary) return say("Summary of the work so far.");
+    const { fault } = this;
+    this.fault = undefined;
+    if (fault === "stall") return HANG;
+    if (fault) {
+      if (!fault.startsWith("overflow")) this.dueIn(Math.max(6, Math.min(60, 5 * 2 ** this.errorsInARow)));
+      this.errorsInARow++;
+      return PROVIDER_FAULTS[fault];
+    }
+    this.errorsInARow = 0;
+    await sleep(this.random() * 20);
+    if (request.afterTool) return say(`Round ${request.round} is done.`);
+    return this.random() < 0.2 ? bash("sleep 0.05") : tool("read", { path: "notes" });
+  }
+}
