@@ -137,6 +137,9 @@ const State = Type.Object({
 });
 export type State = Static<typeof State>;
 
+/** Results belong to one goal and one check. */
+const NO_RESULTS = { check: null, output: "", best: null, verdicts: [] };
+
 export const INITIAL: State = {
   phase: "off",
   goal: "",
@@ -154,11 +157,8 @@ export const INITIAL: State = {
   penaltyUntil: 0,
   productive: 0,
   interventions: {},
-  check: null,
-  output: "",
-  best: null,
-  verdicts: [],
   loan: null,
+  ...NO_RESULTS,
 };
 
 type Message = Pi.ContextEvent["messages"][number];
@@ -1058,7 +1058,7 @@ export function turnedOn(before: State, goal: string, options: Options, now: num
   const next: State = { ...state, phase: "running", goal, options };
   if (goal === before.goal && options.check === before.options.check) return next;
   const notes = next.notes.filter((note) => !["regression", "reviewed", "rejected"].includes(note));
-  return { ...next, notes, check: null, output: "", best: null, verdicts: [] };
+  return { ...next, ...NO_RESULTS, notes };
 }
 
 // ── Words ───────────────────────────────────────────────────────────────────────────────────────
@@ -2047,8 +2047,7 @@ class Loop {
       throw new Refusal("--prepare needs the loop off and Pi idle.");
     }
     const { prepare: _prepare, model, file = "GOAL.md", ...rest } = options;
-    const reset = { check: null, output: "", best: null, verdicts: [] };
-    this.store.save({ ...this.state, ...reset, goal, options: { ...rest, file } });
+    this.store.save({ ...this.state, ...NO_RESULTS, goal, options: { ...rest, file } });
     if (model) await this.borrowModel(model);
     this.preparing = true;
     this.say(`Preparing. The loop stays off.\nGoal: ${oneLine(goal)}\nOptions: ${echoOptions(options)}`);
@@ -2375,9 +2374,9 @@ class Loop {
     this.failedFromStart =
       hopeless && this.failedFromStart !== undefined ? this.failedFromStart + 1 : undefined;
     // Pi's own retries ignore Retry-After, repeat some overflows, and keep the user waiting.
-    const piRetries = failed && Ai.isRetryableAssistantError(message) && !Ai.isContextOverflow(message);
-    const enabled = this.pi.getSettings().retry?.enabled !== false;
-    if (piRetries && enabled && !this.ctx.hasPendingMessages()) this.cutShort("error");
+    const retryable = failed && Ai.isRetryableAssistantError(message) && !Ai.isContextOverflow(message);
+    const piRetries = retryable && this.pi.getSettings().retry?.enabled !== false;
+    if (piRetries && !this.ctx.hasPendingMessages()) this.cutShort("error");
     return undefined;
   }
 

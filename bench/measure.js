@@ -7,6 +7,7 @@ import { createSandbox, ROOT } from "../test/support/sandbox.js";
 import { until } from "../test/support/wait.js";
 
 const FLOOR = join(import.meta.dirname, "floor.js");
+export const PADDED_FLOOR = join(import.meta.dirname, "padded-floor.js");
 const FILES = { notes: "One line of notes.\n", "PROGRESS.md": "Going well.\n" };
 const readNotes = () => tool("read", { path: "notes" });
 
@@ -49,8 +50,8 @@ async function contestant(extension, goal) {
 }
 
 /** Runs the floor and pi-loop for `count` rounds, turn and turn about. */
-export async function race(count, goal, keepSessionAs) {
-  const pair = [await contestant(FLOOR, goal), await contestant(ROOT, goal)];
+export async function race(count, goal, { keepSessionAs, rival = FLOOR } = {}) {
+  const pair = [await contestant(rival, goal), await contestant(ROOT, goal)];
   const before = pair.map(({ bytes }) => bytes());
   for (let i = 0; i < 2 * count; i++) {
     // Going second is slower, so they swap places every round.

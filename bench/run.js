@@ -4,7 +4,7 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { cpus, tmpdir } from "node:os";
 import { join } from "node:path";
 import { hostileTimes } from "./hostile.js";
-import { floodMemory, freshSizes, race, resume } from "./measure.js";
+import { floodMemory, freshSizes, PADDED_FLOOR, race, resume } from "./measure.js";
 
 const GOAL = "Keep the notes in order";
 const number = (value, digits = 0) =>
@@ -31,12 +31,18 @@ function growthRow(figure, { floor, loop }) {
   );
 }
 
-async function raceRows(count, session) {
-  const result = await race(count, GOAL, session);
+/** Short runs are noisy, so each figure is the median of five. */
+async function shortRaces(options) {
+  const races = [];
+  for (let i = 0; i < 5; i++) races.push(await race(300, GOAL, options));
+  const middle = (figure) =>
+    races.toSorted((a, b) => a.loop[figure] / a.floor[figure] - b.loop[figure] / b.floor[figure])[2];
+  return { gap: middle("gap"), memory: middle("memory") };
+}
+
+function raceRows(size, result) {
   const { floor, loop } = result;
-  const size = `${number(count)} rounds`;
   ratioRow(`Median gap, ${size}`, floor.gap, loop.gap, "ms", 1.15);
-  ratioRow(`Peak memory, ${size}`, floor.memory, loop.memory, "MB", 1.1);
   growthRow(`Session growth per round, ${size}`, result);
   const extending = (side) =>
     `${number(side.extending)} of ${number(side.requests)}; compactions: ${side.compactions}`;
@@ -47,15 +53,26 @@ async function raceRows(count, session) {
     "all",
     loop.extending === loop.requests,
   );
-  return loop;
+}
+
+function memoryRow(figure, { floor, loop }) {
+  ratioRow(figure, floor.memory, loop.memory, "MB", 1.1);
 }
 
 const PARTS = {
-  short: () => raceRows(300),
+  async short() {
+    const { gap, memory } = await shortRaces();
+    raceRows("300 rounds", gap);
+    memoryRow("Peak memory, 300 rounds", memory);
+    memoryRow("The same, against the padded floor", (await shortRaces({ rival: PADDED_FLOOR })).memory);
+  },
   async long() {
     const directory = mkdtempSync(join(tmpdir(), "pi-loop-bench-"));
     const session = join(directory, "session.jsonl");
-    const bytes = (await raceRows(3000, session)).instruction - GOAL.length;
+    const result = await race(3000, GOAL, { keepSessionAs: session });
+    raceRows("3,000 rounds", result);
+    memoryRow("Peak memory, 3,000 rounds", result);
+    const bytes = result.loop.instruction - GOAL.length;
     row("Instruction without notes", "", `${bytes} B + the goal`, "≤ 450 B", bytes <= 450);
     const { floor, loop } = await resume(session);
     const shown = `1,500 + ${number(loop - 1500)} ms (${number((loop - 1500) / floor, 2)}×)`;
