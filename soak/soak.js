@@ -56,7 +56,7 @@ export async function runSoak({ seed, rounds, faults, extension, log = () => {} 
     keep: false,
     load: ["-e", extension],
     files: { notes: "One line of notes.\n" },
-    extensions: { ...CONTROLS, "swallow.ts": SWALLOW },
+    extensions: { ...CONTROLS, "swallow.js": SWALLOW },
     contextWindow: 32_000,
     settings: { compaction: { keepRecentTokens: 300, reserveTokens: 4000 } },
   });

@@ -110,7 +110,7 @@ sideBySide("options and limits", () => {
     parameters: { type: "object", properties: {} }, execute: async () => ({ content: [], terminate: true }) });`;
   scenario(
     "a round that a tool ends counts too",
-    { extensions: { "finish.ts": finisher }, script: () => tool("finish", {}) },
+    { extensions: { "finish.js": finisher }, script: () => tool("finish", {}) },
     async (box) => {
       const pi = await startPi(box);
       await pi.type("/loop Work --max 2");

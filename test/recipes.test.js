@@ -33,7 +33,7 @@ const PROJECT = {
   "ratchet.sh": blocks("Keep or revert")[0],
 };
 const doing = (...commands) => rounds({ act: (n) => bash(commands[n - 1] ?? "true") });
-const installed = { "loop.ts": readFileSync(join(ROOT, "index.ts"), "utf8") };
+const installed = { packages: [ROOT] };
 
 async function typeUntilDone(box, command) {
   const pi = await startPi(box);
@@ -106,7 +106,7 @@ sideBySide("recipes", () => {
 
   scenario(
     "parallel loops",
-    { extensions: installed, script: rounds({ act: (n) => write("last", `${n}`) }) },
+    { settings: installed, script: rounds({ act: (n) => write("last", `${n}`) }) },
     async (box) => {
       commitAll(box);
       await (
@@ -127,7 +127,7 @@ sideBySide("recipes", () => {
   const crash = doing("true", "[ -f crashed ] || { touch crashed; kill -9 $PPID; }; touch fixed");
   scenario(
     "a service's script resumes after a crash and marks the end",
-    { files: service, extensions: installed, script: crash },
+    { files: service, settings: installed, script: crash },
     async (box) => {
       const ended = () => existsSync(join(box.project, ".loop/ended"));
       assert.deepEqual([await (await shell(box, "sh loop.sh")).exit, ended()], [137, false]);
@@ -140,7 +140,7 @@ sideBySide("recipes", () => {
   const notifier = { ...PROJECT, "bin/notify-send": '#!/bin/sh\necho "$1" > notified\n' };
   scenario(
     "a notification",
-    { files: notifier, extensions: installed, script: doing("touch fixed") },
+    { files: notifier, settings: installed, script: doing("touch fixed") },
     async (box) => {
       await shell(box, blocks("A notification")[0]);
       assert.equal(await until(() => box.peek("notified")), "pi-loop ended with exit code 0\n");

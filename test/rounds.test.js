@@ -57,7 +57,7 @@ sideBySide("rounds", () => {
     "notes and the status line follow the last round; nested calls do not count",
     {
       extensions: {
-        "nest.ts": `export default (pi) => pi.registerTool({ name: "nest", label: "", description: "nest",
+        "nest.js": `export default (pi) => pi.registerTool({ name: "nest", label: "", description: "nest",
           parameters: { type: "object", properties: {} },
           execute: async (_id, _args, _signal, _update, ctx) => {
             await ctx.executeTool("bash", { command: "sleep 1" });
@@ -170,7 +170,7 @@ sideBySide("rounds", () => {
     "the watchdog starts a round when nothing else will",
     {
       extensions: {
-        "swallow.ts": `export default (pi) => pi.on("input", ({ text }) => text === "swallowed" ? { action: "handled" } : undefined);`,
+        "swallow.js": `export default (pi) => pi.on("input", ({ text }) => text === "swallowed" ? { action: "handled" } : undefined);`,
       },
       script: steps(HANG),
     },
@@ -205,12 +205,12 @@ sideBySide("rounds", () => {
   scenario(
     "entries that other extensions add at the boundary survive, in either order",
     {
-      extensions: { "after.ts": entry("after") },
-      files: { "before.ts": entry("before") },
+      extensions: { "after.js": entry("after") },
+      files: { "before.js": entry("before") },
       script: rounds({ last: 2 }),
     },
     async (box) => {
-      box.load = ["-e", "before.ts", ...box.load];
+      box.load = ["-e", "before.js", ...box.load];
       const pi = await startPi(box);
       await pi.type("/loop Work");
       await box.round(3);
@@ -223,7 +223,7 @@ sideBySide("rounds", () => {
     "a slow agent_settled handler in another extension does not hold up a stop",
     {
       extensions: {
-        "slow.ts": `export default (pi) => pi.on("agent_settled", () => new Promise((done) => setTimeout(done, 3000)));`,
+        "slow.js": `export default (pi) => pi.on("agent_settled", () => new Promise((done) => setTimeout(done, 3000)));`,
       },
       script: rounds(),
     },

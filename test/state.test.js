@@ -189,14 +189,14 @@ sideBySide("state", () => {
     "a rival /loop and a second copy of pi-loop are named, and one loop runs",
     {
       extensions: {
-        "rival.ts": `export default (pi) => pi.registerCommand("loop", { handler: async () => {} });`,
+        "rival.js": `export default (pi) => pi.registerCommand("loop", { handler: async () => {} });`,
         "copy.ts": copy,
       },
       script: rounds({ last: 2 }),
     },
     async (box) => {
       const pi = await startPi(box);
-      assert.match(await pi.notice(/also claims \/loop/), /\/loop:2 \(.*rival\.ts\)/);
+      assert.match(await pi.notice(/also claims \/loop/), /\/loop:2 \(.*rival\.js\)/);
       await pi.notice(/loaded twice/);
       await pi.type("/loop:1 Work");
       assert.equal((await box.round(3)).instructions.length, 3);

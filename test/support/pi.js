@@ -109,7 +109,7 @@ export async function print(box, ...args) {
 
 /** RPC mode has no /reload or /tree; this extension reaches the same code through Pi's API. */
 export const CONTROLS = {
-  "controls.ts": `export default function (pi) {
+  "controls.js": `export default function (pi) {
     pi.registerCommand("do-reload", { handler: (_args, ctx) => ctx.reload() });
     pi.registerCommand("do-tree", { handler: (id, ctx) => ctx.navigateTree(id) });
   }`,

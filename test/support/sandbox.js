@@ -42,6 +42,8 @@ export async function createSandbox(script, options = {}) {
   mkdirSync(project);
   writeFiles(project, files);
   writeFiles(home, {
+    // Node can then load the tests' own extensions, which spares Pi a second of transpiling.
+    "package.json": JSON.stringify({ type: "module" }),
     "models.json": JSON.stringify({ providers: { scripted: provider } }),
     "settings.json": JSON.stringify({
       defaultProvider: "scripted",

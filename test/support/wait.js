@@ -8,11 +8,11 @@ export { sleep };
 /** Resolves with the first truthy result of `probe`. */
 export async function until(probe, seconds = 40) {
   const deadline = Date.now() + seconds * 1000;
-  for (;;) {
+  for (let pause = 10; ; pause = Math.min(pause * 1.2, 150)) {
     const result = await probe();
     if (result) return result;
     if (Date.now() > deadline) throw new Error(`Timed out waiting for ${probe}`);
-    await sleep(25);
+    await sleep(pause);
   }
 }
 
@@ -29,7 +29,7 @@ async function takeSlot() {
         if (error.code !== "EEXIST") throw error;
       }
     }
-    await sleep(40);
+    await sleep(200);
   }
 }
 
