@@ -15,6 +15,7 @@ import { startModel } from "./model.js";
 
 export const ROOT = join(import.meta.dirname, "../..");
 export const PI = join(ROOT, "node_modules/.bin/pi");
+const SHORT_LIVED = join(import.meta.dirname, "short-lived.cjs");
 
 /** Every reply of a priced model costs 10 cents: 10 tokens at $10,000 a million. */
 const PRICE = { input: 0, output: 10_000, cacheRead: 0, cacheWrite: 0 };
@@ -77,6 +78,7 @@ export async function createSandbox(script, options = {}) {
       PI_CODING_AGENT_DIR: home,
       PI_OFFLINE: "1",
       PI_SKIP_VERSION_CHECK: "1",
+      NODE_OPTIONS: process.env.NODE_TEST_CONTEXT ? `--require ${JSON.stringify(SHORT_LIVED)}` : "",
     },
     write: (more) => writeFiles(project, more),
     /** The text of a project file, if it is there. */

@@ -29,7 +29,7 @@ async function takeSlot() {
         if (error.code !== "EEXIST") throw error;
       }
     }
-    await sleep(200);
+    await sleep(100);
   }
 }
 
