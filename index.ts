@@ -893,6 +893,13 @@ function spent(state: State, { cost, now }: Pick<Facts, "cost" | "now">): Ending
   return now >= state.startedAt + seconds * 1000 ? "time" : undefined;
 }
 
+/** Seconds until a call counts as hung. Only of Pi's shell tools is the unit of `timeout` known. */
+function stepTimeout(options: Options, name: string, { timeout }: Call["args"]): number {
+  const allowed = options["step-timeout"] ?? SECONDS.stepTimeout;
+  const own = ["bash", "powershell"].includes(name) && Number(timeout);
+  return own ? Math.max(allowed, own + SECONDS.ownTimeoutGrace) : allowed;
+}
+
 function noted(state: State, ...notes: (Note | false | undefined)[]): State {
   const added = notes.filter((note) => typeof note === "string");
   return { ...state, notes: [...new Set([...state.notes, ...added])] };
@@ -1220,6 +1227,10 @@ Where either file exists, read it and update it; discard nothing that still hold
 
 function dollars(cost: number, options: Options): string {
   return joined("/", `$${cost.toFixed(2)}`, options["max-cost"] && `$${options["max-cost"]}`);
+}
+
+function countdown(seconds: number): string {
+  return `↻ ${Math.max(1, Math.ceil(seconds))}s`;
 }
 
 interface Tools {
@@ -1837,7 +1848,7 @@ class Loop {
   private run = newRun();
   private inRun = false;
   private tools: Tools = { count: 0, failed: 0, ms: 0 };
-  private readonly calls = new Map<string, { args: Call["args"]; startedAt: number }>();
+  private readonly calls = new Map<string, { name: string; args: Call["args"]; startedAt: number }>();
   private restarts = 0;
   /** Requests that have failed since this process began; undefined once the provider was reached. */
   private failedFromStart?: number = 0;
@@ -1876,8 +1887,7 @@ class Loop {
 
   private show(): void {
     const doing = this.job?.doing;
-    const left = typeof doing === "number" && Math.ceil((doing - Date.now()) / 1000);
-    const activity = left === false ? (doing as string | undefined) : `↻ ${Math.max(1, left)}s`;
+    const activity = typeof doing === "number" ? countdown((doing - Date.now()) / 1000) : doing;
     const text = this.on ? statusLine(this.state, this.tools, this.log.totals.cost, activity) : undefined;
     if (text !== this.shown) this.ctx.ui.setStatus("pi-loop", text);
     this.shown = text;
@@ -1923,10 +1933,7 @@ class Loop {
     const owner = this.on ? state.owner : { session, pid, birth: birthOf(pid), since: Date.now() };
     this.store.save({ ...state, owner, startedAt: state.startedAt || Date.now() });
     this.timers ??= {
-      heartbeat: setInterval(
-        () => void this.beat().catch((error) => this.complain(error)),
-        SECONDS.heartbeat * 1000,
-      ),
+      heartbeat: setInterval(() => this.beat(), SECONDS.heartbeat * 1000),
       watchdog: setInterval(() => this.ignite("silence"), SECONDS.watchdog * 1000),
     };
     this.show();
@@ -2129,7 +2136,7 @@ class Loop {
   /** Headless, each decision about a round is one line of progress. */
   private report(state: State, { failure }: Facts, plan: Plan): void {
     if (this.ctx.hasUI || !this.state.open) return;
-    const waiting = failure && plan.wait > 0 ? `↻ ${Math.ceil(plan.wait)}s` : undefined;
+    const waiting = failure && plan.wait > 0 ? countdown(plan.wait) : undefined;
     const line = statusLine(state, this.tools, this.log.totals.cost, waiting);
     this.say(joined(" · ", line, failure && oneLine(failure.text)));
   }
@@ -2299,12 +2306,19 @@ class Loop {
 
   // Within a round
 
-  private async beat(): Promise<void> {
-    this.stopAtLimit();
-    this.show();
-    const { "step-timeout": allowed = SECONDS.stepTimeout } = this.state.options;
-    for (const { args, startedAt } of this.calls.values()) {
-      const seconds = Math.max(allowed, (Number(args.timeout) || 0) + SECONDS.ownTimeoutGrace);
+  private beat(): void {
+    try {
+      this.stopAtLimit();
+      this.cutHungCalls();
+      this.show();
+    } catch (error) {
+      this.complain(error);
+    }
+  }
+
+  private cutHungCalls(): void {
+    for (const { name, args, startedAt } of this.calls.values()) {
+      const seconds = stepTimeout(this.state.options, name, args);
       if (performance.now() - startedAt > seconds * 1000) this.cutShort("hung");
     }
   }
@@ -2380,9 +2394,9 @@ class Loop {
     return undefined;
   }
 
-  toolStarted({ toolCallId, args, parentToolCallId }: Pi.ToolExecutionStartEvent): void {
+  toolStarted({ toolCallId, toolName: name, args, parentToolCallId }: Pi.ToolExecutionStartEvent): void {
     if (parentToolCallId) return;
-    this.calls.set(toolCallId, { args: args ?? {}, startedAt: performance.now() });
+    this.calls.set(toolCallId, { name, args: args ?? {}, startedAt: performance.now() });
     this.tools.count++;
     this.show();
   }

@@ -200,6 +200,19 @@ sideBySide("rounds", () => {
     },
   );
 
+  const fetcher = `export default (pi) => pi.registerTool({ name: "fetch", label: "", description: "fetch",
+    parameters: { type: "object", properties: { timeout: { type: "number", description: "in ms" } } },
+    execute: (_id, _args, signal) => new Promise((_done, fail) => signal.addEventListener("abort", fail)) });`;
+  scenario(
+    "another tool's timeout, in whatever unit, does not extend the step timeout",
+    { extensions: { "fetch.js": fetcher }, script: steps(tool("fetch", { timeout: 30_000 })) },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Work --step-timeout 1");
+      assertWaited(await box.request(1), await box.round(2), 1);
+    },
+  );
+
   const entry = (name) => `export default (pi) => pi.on("agent_before_settle", (event) =>
     ({ entries: [...event.entries, { type: "custom", customType: "${name}" }] }));`;
   scenario(
