@@ -7,6 +7,8 @@ import { hostileTimes } from "./hostile.js";
 import { floodMemory, freshSizes, PADDED_FLOOR, race, resume } from "./measure.js";
 
 const GOAL = "Keep the notes in order";
+const GAP = { field: "gap", unit: "ms", most: 1.15 };
+const MEMORY = { field: "memory", unit: "MB", most: 1.1 };
 const number = (value, digits = 0) =>
   value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
 
@@ -15,9 +17,15 @@ function row(figure, floor, loop, target, met) {
   if (!met) process.exitCode = 1;
 }
 
-function ratioRow(figure, floor, loop, unit, most) {
-  const shown = `${number(loop, 1)} ${unit} (${number(loop / floor, 2)}×)`;
-  row(figure, `${number(floor, 1)} ${unit}`, shown, `≤ ${most}×`, loop <= floor * most);
+/** Shows the race with the median ratio and, of several races, the range of the ratios. */
+function ratioRow(figure, races, { field, unit, most }) {
+  const ratio = ({ floor, loop }) => loop[field] / floor[field];
+  const sorted = races.toSorted((a, b) => ratio(a) - ratio(b));
+  const middle = sorted[Math.floor(sorted.length / 2)];
+  const [low, high] = [sorted[0], sorted.at(-1)].map((result) => number(ratio(result), 2));
+  const range = races.length > 1 ? `; ${low} to ${high}` : "";
+  const shown = `${number(middle.loop[field], 1)} ${unit} (${number(ratio(middle), 2)}×${range})`;
+  row(figure, `${number(middle.floor[field], 1)} ${unit}`, shown, `≤ ${most}×`, ratio(middle) <= most);
 }
 
 function growthRow(figure, { floor, loop }) {
@@ -31,18 +39,18 @@ function growthRow(figure, { floor, loop }) {
   );
 }
 
-/** Short runs are noisy, so each figure is the median of five. */
+/** Short races are noisy, so there are many. */
 async function shortRaces(options) {
   const races = [];
-  for (let i = 0; i < 5; i++) races.push(await race(300, GOAL, options));
-  const middle = (figure) =>
-    races.toSorted((a, b) => a.loop[figure] / a.floor[figure] - b.loop[figure] / b.floor[figure])[2];
-  return { gap: middle("gap"), memory: middle("memory") };
+  for (let i = 0; i < 11; i++) races.push(await race(300, GOAL, options));
+  return races;
 }
 
-function raceRows(size, result) {
+function raceRows(size, races) {
+  const [result] = races;
   const { floor, loop } = result;
-  ratioRow(`Median gap, ${size}`, floor.gap, loop.gap, "ms", 1.15);
+  ratioRow(`Median gap, ${size}`, races, GAP);
+  ratioRow(`Peak memory, ${size}`, races, MEMORY);
   growthRow(`Session growth per round, ${size}`, result);
   const extending = (side) =>
     `${number(side.extending)} of ${number(side.requests)}; compactions: ${side.compactions}`;
@@ -55,23 +63,16 @@ function raceRows(size, result) {
   );
 }
 
-function memoryRow(figure, { floor, loop }) {
-  ratioRow(figure, floor.memory, loop.memory, "MB", 1.1);
-}
-
 const PARTS = {
   async short() {
-    const { gap, memory } = await shortRaces();
-    raceRows("300 rounds", gap);
-    memoryRow("Peak memory, 300 rounds", memory);
-    memoryRow("The same, against the padded floor", (await shortRaces({ rival: PADDED_FLOOR })).memory);
+    raceRows("300 rounds", await shortRaces());
+    ratioRow("Peak memory against the padded floor", await shortRaces({ rival: PADDED_FLOOR }), MEMORY);
   },
   async long() {
     const directory = mkdtempSync(join(tmpdir(), "pi-loop-bench-"));
     const session = join(directory, "session.jsonl");
     const result = await race(3000, GOAL, { keepSessionAs: session });
-    raceRows("3,000 rounds", result);
-    memoryRow("Peak memory, 3,000 rounds", result);
+    raceRows("3,000 rounds", [result]);
     const bytes = result.loop.instruction - GOAL.length;
     row("Instruction without notes", "", `${bytes} B + the goal`, "≤ 450 B", bytes <= 450);
     const { floor, loop } = await resume(session);
