@@ -80,6 +80,7 @@ sideBySide("provider errors", () => {
       await pi.type("Are you there?");
       const next = await box.request(3, 10);
       assert.equal(box.requests[1].last, "Are you there?");
+      assertWaited(box.requests[1], next, 0);
       assert.match(next.last, /^Loop round 1\./);
       assert.equal(prefixBreaks(box.requests), 0);
     },

@@ -144,6 +144,7 @@ sideBySide("recipes", () => {
     async (box) => {
       await shell(box, blocks("A notification")[0]);
       assert.equal(await until(() => box.peek("notified")), "pi-loop ended with exit code 0\n");
+      assert.equal(box.peek("fixed"), "");
     },
   );
 });

@@ -73,7 +73,7 @@ sideBySide("the terminal UI", () => {
       await terminal.type("Use tabs");
       await terminal.keys("half a thought");
       assert.match((await box.request(2)).text, /Use tabs/);
-      assert.match(await terminal.screen(), /^half a thought\s*$/m);
+      assert.match(await terminal.screen(), /─\nhalf a thought *\n─/);
     },
   );
 });

@@ -38,6 +38,10 @@ export async function startPiNow(box, ...args) {
   let ids = 0;
   Object.assign(pi, { notices: [], statuses: [], status: undefined, onEvent: undefined });
   box.errors ??= [];
+  // A Pi that has crashed is quiet too, and must not pass for one that has rightly stopped.
+  pi.child.once("exit", (code) => {
+    if (code !== 0 && !pi.child.killed) box.errors.push(`Pi crashed: ${pi.stderr}`);
+  });
   onLines(pi.child.stdout, (line) => {
     const event = JSON.parse(line);
     if (event.type === "response") waiting.get(event.id)?.(event);

@@ -12,7 +12,7 @@ export { assert, sleep, until };
 
 export const sideBySide = (name, body) => describe(name, { concurrency: true }, body);
 
-/** A test with a sandbox of its own. Any extension error fails it. */
+/** A test with a sandbox of its own. Any extension error or crash of Pi fails it. */
 export function scenario(name, { script, ...options }, body) {
   it(name, async () => {
     const box = await createSandbox(script, options);
