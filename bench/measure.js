@@ -1,7 +1,7 @@
 // Measurements on real Pi processes. Each returns plain numbers.
 import { copyFileSync, readFileSync, statSync } from "node:fs";
 import { join } from "node:path";
-import { extendsRequest, HANG, rounds, say, tool } from "../test/support/model.js";
+import { extendsRequest, HANG, rounds, say, SUMMARY, tool } from "../test/support/model.js";
 import { startPi } from "../test/support/pi.js";
 import { createSandbox, ROOT } from "../test/support/sandbox.js";
 import { until } from "../test/support/wait.js";
@@ -37,7 +37,7 @@ async function contestant(extension, goal) {
     const sent = performance.now();
     await answer(request.afterTool ? say("The notes are in order.") : readNotes());
     if (waiting.request.isSummary) {
-      while (waiting.request.isSummary) await answer(say("Summary of the work so far."));
+      while (waiting.request.isSummary) await answer(SUMMARY);
       tally.compactions++;
       return;
     }

@@ -4,7 +4,7 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { cpus, tmpdir } from "node:os";
 import { join } from "node:path";
 import { hostileTimes } from "./hostile.js";
-import { floodMemory, freshSizes, PADDED_FLOOR, race, resume } from "./measure.js";
+import { floodMemory, freshSizes, median, PADDED_FLOOR, race, resume } from "./measure.js";
 
 const GOAL = "Keep the notes in order";
 const GAP = { field: "gap", unit: "ms", most: 1.15 };
@@ -19,13 +19,13 @@ function row(figure, floor, loop, target, met) {
 
 /** Shows the race with the median ratio and, of several races, the range of the ratios. */
 function ratioRow(figure, races, { field, unit, most }) {
-  const ratio = ({ floor, loop }) => loop[field] / floor[field];
-  const sorted = races.toSorted((a, b) => ratio(a) - ratio(b));
-  const middle = sorted[Math.floor(sorted.length / 2)];
-  const [low, high] = [sorted[0], sorted.at(-1)].map((result) => number(ratio(result), 2));
-  const range = races.length > 1 ? `; ${low} to ${high}` : "";
-  const shown = `${number(middle.loop[field], 1)} ${unit} (${number(ratio(middle), 2)}×${range})`;
-  row(figure, `${number(middle.floor[field], 1)} ${unit}`, shown, `≤ ${most}×`, ratio(middle) <= most);
+  const ratios = races.map(({ floor, loop }) => loop[field] / floor[field]);
+  const ratio = median(ratios);
+  const { floor, loop } = races[ratios.indexOf(ratio)];
+  const [low, high] = [Math.min(...ratios), Math.max(...ratios)];
+  const range = races.length > 1 ? `; ${number(low, 2)} to ${number(high, 2)}` : "";
+  const shown = `${number(loop[field], 1)} ${unit} (${number(ratio, 2)}×${range})`;
+  row(figure, `${number(floor[field], 1)} ${unit}`, shown, `≤ ${most}×`, ratio <= most);
 }
 
 function growthRow(figure, { floor, loop }) {

@@ -55,7 +55,6 @@ async function stopAndStart(soak, command) {
   world.stopped = true;
   await sleep(soak.random() * 2500);
   world.stopped = false;
-  world.suspend();
   world.dueIn(0);
   await pi.type("/loop");
 }
@@ -92,7 +91,6 @@ export const FAULTS = {
     ),
   "stop now and start": (soak) => stopAndStart(soak, "/loop-off-now"),
   "stop and start": (soak) => stopAndStart(soak, "/loop-off"),
-  /** Input that another extension takes ends the wait and starts no run: the watchdog's case. */
   async "swallowed input"(soak) {
     await esc(soak);
     await say(soak, "swallowed", "steer");

@@ -1,13 +1,10 @@
 // One soak: a real Pi, seeded faults at random moments, and the invariants that must hold throughout.
 import { readdirSync, readlinkSync } from "node:fs";
-import { CONTROLS, startPi } from "../test/support/pi.js";
+import { CONTROLS, startPi, SWALLOW } from "../test/support/pi.js";
 import { createSandbox } from "../test/support/sandbox.js";
 import { sleep, until } from "../test/support/wait.js";
 import { FAULTS, SLOW } from "./faults.js";
 import { World } from "./world.js";
-
-const SWALLOW = `export default (pi) =>
-  pi.on("input", ({ text }) => (text === "swallowed" ? { action: "handled" } : undefined));`;
 
 /** The Lehmer generator of Park and Miller. */
 function seeded(seed) {
@@ -49,14 +46,14 @@ function checkSession(box, world) {
   }
 }
 
-export async function runSoak({ seed, rounds, faults, extension, log = () => {} }) {
+export async function runSoak({ seed, rounds, faults, extension, log }) {
   const random = seeded(seed);
   const world = new World(seeded(seed + 1));
   const box = await createSandbox((request) => world.answer(request), {
     keep: false,
     load: ["-e", extension],
     files: { notes: "One line of notes.\n" },
-    extensions: { ...CONTROLS, "swallow.js": SWALLOW },
+    extensions: { ...CONTROLS, ...SWALLOW },
     contextWindow: 32_000,
     settings: { compaction: { keepRecentTokens: 300, reserveTokens: 4000 } },
   });

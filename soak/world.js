@@ -1,9 +1,9 @@
 // The model's side of the soak: it answers requests, plays faults, and watches the invariants.
-import { bash, fail, HANG, say, tool } from "../test/support/model.js";
+import { bash, fail, HANG, say, SUMMARY, tool } from "../test/support/model.js";
+import { WATCHDOG } from "../test/support/pi.js";
 import { sleep } from "../test/support/wait.js";
 
-/** The watchdog's period, and what a busy machine may add to any wait. */
-const WATCHDOG_MS = 15_000;
+/** What a busy machine may add to any wait. */
 const SLACK_MS = 3000;
 
 export const PROVIDER_FAULTS = {
@@ -51,7 +51,7 @@ export class World {
 
   checkAlive() {
     const silence = Date.now() - this.due.from;
-    const allowed = this.due.ms + WATCHDOG_MS + SLACK_MS;
+    const allowed = this.due.ms + WATCHDOG * 1000 + SLACK_MS;
     this.expect(
       silence <= allowed,
       `the loop was dead for ${silence} ms, with a wait of ${this.due.ms} ms due`,
@@ -94,7 +94,7 @@ export class World {
 
   async answer(request) {
     this.watch(request);
-    if (request.isSummary) return say("Summary of the work so far.");
+    if (request.isSummary) return SUMMARY;
     const { fault } = this;
     this.fault = undefined;
     if (fault === "stall") return HANG;

@@ -14,6 +14,7 @@ import {
   sleep,
   startPi,
   steps,
+  SWALLOW,
   tool,
   until,
   WATCHDOG,
@@ -168,12 +169,7 @@ sideBySide("rounds", () => {
 
   scenario(
     "the watchdog starts a round when nothing else will",
-    {
-      extensions: {
-        "swallow.js": `export default (pi) => pi.on("input", ({ text }) => text === "swallowed" ? { action: "handled" } : undefined);`,
-      },
-      script: steps(HANG),
-    },
+    { extensions: SWALLOW, script: steps(HANG) },
     async (box) => {
       const pi = await startPi(box);
       await pi.type("/loop Work");

@@ -11,6 +11,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 
 export const HANG = { text: "Thinking", stream: "hang" };
 export const say = (text) => ({ text });
+export const SUMMARY = say("Summary of the work so far.");
 export const tool = (name, args) => ({ tools: [{ name, args }] });
 export const bash = (command, more) => tool("bash", { command, ...more });
 export const write = (path, content) => tool("write", { path, content });
@@ -23,7 +24,7 @@ export function textOf({ content }) {
 /** Gives these replies in order and then stalls. Requests for a summary get one. */
 export function steps(...replies) {
   return (request) => {
-    if (request.isSummary) return say("Summary of the work so far.");
+    if (request.isSummary) return SUMMARY;
     const reply = replies.shift() ?? HANG;
     return typeof reply === "function" ? reply(request) : reply;
   };
@@ -36,7 +37,7 @@ export function rounds({
   report = (n) => `Did ${n}.`,
 } = {}) {
   return (request) => {
-    if (request.isSummary) return say("Summary of the work so far.");
+    if (request.isSummary) return SUMMARY;
     if (request.round > last) return HANG;
     return request.afterTool ? say(report(request.round)) : act(request.round, request);
   };

@@ -118,3 +118,12 @@ export const CONTROLS = {
     pi.registerCommand("do-tree", { handler: (id, ctx) => ctx.navigateTree(id) });
   }`,
 };
+
+/** Takes the input "swallowed", which ends a wait and starts no run: the watchdog's case. */
+export const SWALLOW = {
+  "swallow.js": `export default (pi) =>
+    pi.on("input", ({ text }) => (text === "swallowed" ? { action: "handled" } : undefined));`,
+};
+
+/** The watchdog's period, in seconds. */
+export const WATCHDOG = 15;

@@ -66,4 +66,3 @@ export function isRunning(pid) {
 
 /** Settings under which Pi finds something to compact in a history of a few rounds. */
 export const SMALL_HISTORY = { compaction: { keepRecentTokens: 20, reserveTokens: 1000 } };
-export const WATCHDOG = 15;
