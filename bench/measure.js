@@ -1,10 +1,10 @@
 // Measurements on real Pi processes. Each returns plain numbers.
 import { copyFileSync, readFileSync, statSync } from "node:fs";
 import { join } from "node:path";
-import { extendsRequest, HANG, rounds, say, SUMMARY, tool } from "../test/support/model.js";
-import { startPi } from "../test/support/pi.js";
-import { createSandbox, ROOT } from "../test/support/sandbox.js";
-import { until } from "../test/support/wait.js";
+import { extendsRequest, HANG, rounds, say, SUMMARY, tool } from "../test/harness/model.js";
+import { startPi } from "../test/harness/pi.js";
+import { createSandbox, ROOT } from "../test/harness/sandbox.js";
+import { until } from "../test/harness/wait.js";
 
 const FLOOR = join(import.meta.dirname, "floor.js");
 export const PADDED_FLOOR = join(import.meta.dirname, "padded-floor.js");

@@ -1,9 +1,9 @@
-// Plays the story of test/support/story.js in Pi's terminal UI, or in print mode without a terminal.
+// Plays the story of test/harness/story.js in Pi's terminal UI, or in print mode without a terminal.
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { createSandbox, PI } from "../test/support/sandbox.js";
-import { COMMAND, commitAll, FILES, story } from "../test/support/story.js";
-import { sleep } from "../test/support/wait.js";
+import { createSandbox, PI } from "../test/harness/sandbox.js";
+import { COMMAND, commitAll, FILES, story } from "../test/harness/story.js";
+import { sleep } from "../test/harness/wait.js";
 
 const NOTICE =
   "pi-loop demo: both models are scripted, so it needs no API key and costs nothing. Pi, the edits and the tests are real.";

@@ -1,8 +1,8 @@
 import assert from "node:assert/strict";
 import test from "node:test";
 import fc from "fast-check";
-import * as loop from "../index.ts";
-import { factsOf } from "./support/facts.js";
+import * as loop from "../../index.ts";
+import { factsOf } from "../harness/facts.js";
 
 fc.configureGlobal({ seed: Number(process.env.SEED ?? 1), numRuns: Number(process.env.RUNS ?? 300) });
 const property = (name, ...args) => test(name, () => fc.assert(fc.property(...args)));

@@ -15,7 +15,7 @@ import {
   steps,
   until,
   WATCHDOG,
-} from "./support/scenario.js";
+} from "../harness/scenario.js";
 
 async function stopNow(box, pi, command = "/loop-off-now") {
   assert.match(await pi.command(command), /The loop is off/);

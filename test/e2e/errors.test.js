@@ -1,4 +1,4 @@
-import cases from "./fixtures/provider-errors.json" with { type: "json" };
+import cases from "../fixtures/provider-errors.json" with { type: "json" };
 import {
   assert,
   assertWaited,
@@ -14,7 +14,7 @@ import {
   startPi,
   steps,
   until,
-} from "./support/scenario.js";
+} from "../harness/scenario.js";
 
 const TOO_LONG = fail(400, "prompt is too long: 285744 tokens > 200000 maximum");
 const UNKNOWN_TO_PI = fail(500, "Context size has been exceeded.");

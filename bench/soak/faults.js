@@ -1,7 +1,7 @@
 // What the user and the machine do to a running loop. Each fault takes the soak's shared state.
 import { appendFileSync } from "node:fs";
-import { startPi } from "../test/support/pi.js";
-import { sleep, until } from "../test/support/wait.js";
+import { startPi } from "../../test/harness/pi.js";
+import { sleep, until } from "../../test/harness/wait.js";
 import { PROVIDER_FAULTS } from "./world.js";
 
 const CHECK = `--check 'sleep 0.02; echo SCORE: $RANDOM; false'`;

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import { decide, INITIAL, instruction, opened, turnedOn } from "../index.ts";
-import { factsOf } from "./support/facts.js";
+import { decide, INITIAL, instruction, opened, turnedOn } from "../../index.ts";
+import { factsOf } from "../harness/facts.js";
 
 const start = (options = {}) => opened(turnedOn(INITIAL, "G", options, 0));
 const upTo = (n) => Array.from({ length: n }, (_, i) => i + 1);

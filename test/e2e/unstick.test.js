@@ -12,7 +12,7 @@ import {
   steps,
   until,
   write,
-} from "./support/scenario.js";
+} from "../harness/scenario.js";
 
 const same = rounds({ act: () => bash("cat missing"), report: () => "It failed." });
 const byModel = (strong) => (request) => (request.model === "strong" ? strong : same)(request);

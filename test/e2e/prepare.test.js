@@ -9,7 +9,7 @@ import {
   steps,
   until,
   write,
-} from "./support/scenario.js";
+} from "../harness/scenario.js";
 
 sideBySide("--prepare", () => {
   scenario(

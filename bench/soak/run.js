@@ -3,7 +3,7 @@ import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { parseArgs } from "node:util";
-import { ROOT } from "../test/support/sandbox.js";
+import { ROOT } from "../../test/harness/sandbox.js";
 import { runSoak } from "./soak.js";
 
 /** Edits to a copy of index.ts, to show that the soak can fail. */

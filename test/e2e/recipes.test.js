@@ -2,7 +2,7 @@
 import { execFileSync } from "node:child_process";
 import { cpSync, existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { ROOT } from "./support/sandbox.js";
+import { ROOT } from "../harness/sandbox.js";
 import {
   assert,
   bash,
@@ -15,8 +15,8 @@ import {
   steps,
   until,
   write,
-} from "./support/scenario.js";
-import { commitAll } from "./support/story.js";
+} from "../harness/scenario.js";
+import { commitAll } from "../harness/story.js";
 
 const PAGE = readFileSync(join(ROOT, "docs/recipes.md"), "utf8");
 

@@ -18,7 +18,7 @@ import {
   tool,
   until,
   WATCHDOG,
-} from "./support/scenario.js";
+} from "../harness/scenario.js";
 
 const GOAL = `Don't escape <b>&amp;</b>, "quotes", $HOME, $(touch pwned), $& or \\n\n  second line`;
 

@@ -11,7 +11,7 @@ import {
   startPrint,
   steps,
   until,
-} from "./support/scenario.js";
+} from "../harness/scenario.js";
 
 sideBySide("headless", () => {
   scenario(

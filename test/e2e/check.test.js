@@ -13,8 +13,8 @@ import {
   startPi,
   steps,
   until,
-} from "./support/scenario.js";
-import { heavy } from "./support/wait.js";
+} from "../harness/scenario.js";
+import { heavy } from "../harness/wait.js";
 
 /** Runs a check once, before round 1, and returns that round's instruction. */
 async function instructionFor(box, pi, options) {

@@ -12,8 +12,8 @@ import {
   startPiNow,
   steps,
   until,
-} from "./support/scenario.js";
-import { COMMAND, commitAll, FILES, story } from "./support/story.js";
+} from "../harness/scenario.js";
+import { COMMAND, commitAll, FILES, story } from "../harness/story.js";
 
 const reviews = (box) => box.requests.filter(({ model }) => model === "judge");
 const pair = (worker, reviewer) => (request) => (request.model === "judge" ? reviewer : worker)(request);

@@ -1,7 +1,7 @@
 // The model's side of the soak: it answers requests, plays faults, and watches the invariants.
-import { bash, fail, HANG, say, SUMMARY, tool } from "../test/support/model.js";
-import { WATCHDOG } from "../test/support/pi.js";
-import { sleep } from "../test/support/wait.js";
+import { bash, fail, HANG, say, SUMMARY, tool } from "../../test/harness/model.js";
+import { WATCHDOG } from "../../test/harness/pi.js";
+import { sleep } from "../../test/harness/wait.js";
 
 /** What a busy machine may add to any wait. */
 const SLACK_MS = 3000;

@@ -1,6 +1,6 @@
 import { appendFileSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { ROOT } from "./support/sandbox.js";
+import { ROOT } from "../harness/sandbox.js";
 import {
   assert,
   assertWaited,
@@ -17,7 +17,7 @@ import {
   steps,
   until,
   WATCHDOG,
-} from "./support/scenario.js";
+} from "../harness/scenario.js";
 
 /** Writes a session that holds one question and these state entries. */
 function storeSession(box, states) {

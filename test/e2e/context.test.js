@@ -11,8 +11,8 @@ import {
   startPi,
   steps,
   tool,
-} from "./support/scenario.js";
-import { heavy } from "./support/wait.js";
+} from "../harness/scenario.js";
+import { heavy } from "../harness/wait.js";
 
 const longGoal = (name, size) => `${name} $& ${"0123456789".repeat(size / 10)} end of ${name}`;
 const count = (text, part) => text.split(part).length - 1;

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import * as loop from "../index.ts";
-import errors from "./fixtures/provider-errors.json" with { type: "json" };
+import * as loop from "../../index.ts";
+import errors from "../fixtures/provider-errors.json" with { type: "json" };
 
 function table(name, read, rows) {
   test(name, () => {

@@ -4,10 +4,10 @@ import { cpSync } from "node:fs";
 import { createServer } from "node:net";
 import { join } from "node:path";
 import { promisify } from "node:util";
-import { PI, ROOT } from "./support/sandbox.js";
-import { assert, launch, print, rounds, scenario, sideBySide, until } from "./support/scenario.js";
-import { commitAll } from "./support/story.js";
-import { heavy } from "./support/wait.js";
+import { PI, ROOT } from "../harness/sandbox.js";
+import { assert, launch, print, rounds, scenario, sideBySide, until } from "../harness/scenario.js";
+import { commitAll } from "../harness/story.js";
+import { heavy } from "../harness/wait.js";
 
 /** Installing must need nothing from a registry. */
 const run = (box, command, args, cwd = box.project) =>

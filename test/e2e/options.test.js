@@ -12,7 +12,7 @@ import {
   steps,
   tool,
   until,
-} from "./support/scenario.js";
+} from "../harness/scenario.js";
 
 const reports = (box) => box.requests.filter(({ afterTool }) => afterTool).map(({ round }) => round);
 

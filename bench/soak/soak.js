@@ -1,8 +1,8 @@
 // One soak: a real Pi, seeded faults at random moments, and the invariants that must hold throughout.
 import { readdirSync, readlinkSync } from "node:fs";
-import { CONTROLS, startPi, SWALLOW } from "../test/support/pi.js";
-import { createSandbox } from "../test/support/sandbox.js";
-import { sleep, until } from "../test/support/wait.js";
+import { CONTROLS, startPi, SWALLOW } from "../../test/harness/pi.js";
+import { createSandbox } from "../../test/harness/sandbox.js";
+import { sleep, until } from "../../test/harness/wait.js";
 import { FAULTS, SLOW } from "./faults.js";
 import { World } from "./world.js";
 

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import { complete, mergeOptions, parseCommand, Refusal } from "../index.ts";
-import shared from "./fixtures/command-lines.json" with { type: "json" };
+import { complete, mergeOptions, parseCommand, Refusal } from "../../index.ts";
+import shared from "../fixtures/command-lines.json" with { type: "json" };
 
 const MORE = [
   { typed: "Tidy up\u00a0--max\u00a03", goal: "Tidy up", options: { max: 3 } },

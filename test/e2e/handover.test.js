@@ -14,8 +14,8 @@ import {
   tool,
   until,
   write,
-} from "./support/scenario.js";
-import { heavy } from "./support/wait.js";
+} from "../harness/scenario.js";
+import { heavy } from "../harness/wait.js";
 
 const handovers = (box) => box.entries().filter(({ type }) => type === "compaction");
 

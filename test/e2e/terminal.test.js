@@ -7,8 +7,8 @@ import {
   sideBySide,
   sleep,
   steps,
-} from "./support/scenario.js";
-import { startTerminal } from "./support/terminal.js";
+} from "../harness/scenario.js";
+import { startTerminal } from "../harness/terminal.js";
 
 sideBySide("the terminal UI", () => {
   scenario(
