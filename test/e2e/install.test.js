@@ -1,13 +1,11 @@
 import { execFile } from "node:child_process";
-import { once } from "node:events";
 import { cpSync } from "node:fs";
-import { createServer } from "node:net";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { PI, ROOT } from "../harness/sandbox.js";
 import { assert, launch, print, rounds, scenario, sideBySide, until } from "../harness/scenario.js";
 import { commitAll } from "../harness/story.js";
-import { heavy } from "../harness/wait.js";
+import { freePort, heavy } from "../harness/wait.js";
 
 /** Installing must need nothing from a registry. */
 const run = (box, command, args, cwd = box.project) =>
@@ -22,14 +20,6 @@ async function assertLoops(box, ...args) {
   const { code, stderr } = await print(box, ...args, "/loop Work --max 2");
   assert.deepEqual([code, box.requests.length], [0, 4], stderr);
   assert.doesNotMatch(stderr, /warning/i);
-}
-
-async function freePort() {
-  const server = createServer();
-  await once(server.listen(0, "127.0.0.1"), "listening");
-  const { port } = server.address();
-  await promisify(server.close.bind(server))();
-  return port;
 }
 
 sideBySide("installing, outside the checkout", () => {

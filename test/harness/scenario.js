@@ -10,7 +10,7 @@ export * from "./model.js";
 export * from "./pi.js";
 export { assert, sleep, until };
 
-export const sideBySide = (name, body) => describe(name, { concurrency: true }, body);
+export const sideBySide = (name, body) => void describe(name, { concurrency: true }, body);
 
 /** A test with a sandbox of its own. Any extension error or crash of Pi fails it. */
 export function scenario(name, { script, ...options }, body) {

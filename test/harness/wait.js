@@ -1,7 +1,10 @@
+import { once } from "node:events";
 import { mkdirSync, rmdirSync } from "node:fs";
+import { createServer } from "node:net";
 import { availableParallelism, tmpdir } from "node:os";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
+import { promisify } from "node:util";
 
 export { sleep };
 
@@ -14,6 +17,14 @@ export async function until(probe, seconds = 40) {
     if (Date.now() > deadline) throw new Error(`Timed out waiting for ${probe}`);
     await sleep(pause);
   }
+}
+
+export async function freePort() {
+  const server = createServer();
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  const { port } = server.address();
+  await promisify(server.close.bind(server))();
+  return port;
 }
 
 let queue = Promise.resolve();

@@ -5,7 +5,7 @@ import * as loop from "../../index.ts";
 import { factsOf } from "../harness/facts.js";
 
 fc.configureGlobal({ seed: Number(process.env.SEED ?? 1), numRuns: Number(process.env.RUNS ?? 300) });
-const property = (name, ...args) => test(name, () => fc.assert(fc.property(...args)));
+const property = (name, ...args) => void test(name, () => fc.assert(fc.property(...args)));
 const maybe = (arbitrary) => fc.option(arbitrary, { nil: undefined, freq: 2 });
 const some = (model) => fc.record(model, { requiredKeys: [], noNullPrototype: true });
 const text = fc.oneof(

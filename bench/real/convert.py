@@ -1,0 +1,92 @@
+"""Fetches a Llama or Qwen3 model from the model hub and writes it as 8-bit GGUF.
+
+Usage: convert.py MODEL OUTPUT
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors import deserialize
+
+# By `model_type`: the architecture, and llama.cpp's name for the pre-tokenizer.
+FAMILIES = {"llama": (gguf.MODEL_ARCH.LLAMA, "smollm"), "qwen3": (gguf.MODEL_ARCH.QWEN3, "qwen2")}
+
+
+def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, splitter: str) -> None:
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokens = [(f"[PAD{number}]", gguf.TokenType.UNUSED) for number in range(size)]
+    for text, number in tokenizer["model"]["vocab"].items():
+        tokens[number] = (text, gguf.TokenType.NORMAL)
+    for added in tokenizer["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        tokens[added["id"]] = (added["content"], kind)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitter)
+    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_types([kind for _, kind in tokens])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+
+
+def weights(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """NumPy has no bfloat16, which is the upper half of a float32."""
+    for name, tensor in deserialize((folder / "model.safetensors").read_bytes()):
+        if tensor["dtype"] != "BF16":
+            raise SystemExit(f"{name} is {tensor['dtype']}, and only BF16 is read.")
+        bits = np.frombuffer(tensor["data"], dtype=np.uint16).astype(np.uint32) << 16
+        yield name, bits.view(np.float32).reshape(tensor["shape"])
+
+
+def interleaved(rows: np.ndarray, heads: int) -> np.ndarray:
+    """For Llama, llama.cpp rotates neighbouring rows of a head, not its two halves."""
+    return rows.reshape(heads, 2, -1, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def convert(model: str, output: str) -> None:
+    folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    architecture, splitter = FAMILIES[config["model_type"]]
+    writer = gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[architecture])
+    add_shape(writer, config)
+    add_vocabulary(writer, folder, config["vocab_size"], splitter)
+
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    eight_bit = gguf.GGMLQuantizationType.Q8_0
+    for name, values in weights(folder):
+        heads = rotated.get(name.split(".")[-2])
+        if heads and architecture == gguf.MODEL_ARCH.LLAMA:
+            values = interleaved(values, heads)
+        target = names.get_name(name, try_suffixes=[".weight"])
+        if values.ndim == 1:
+            writer.add_tensor(target, values)
+        else:
+            writer.add_tensor(target, gguf.quantize(values, eight_bit), raw_dtype=eight_bit)
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    convert(*sys.argv[1:])
