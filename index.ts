@@ -909,8 +909,10 @@ function ranOutOfRoom(message: Ai.AssistantMessage, window = 0, maxTokens = 0): 
   return full && Ai.isRecoverableLength(message, maxTokens);
 }
 
-/** What the session does not record of the latest error. */
+/** What the session does not record of a run: how it ended, and the details of its latest error. */
 interface Evidence {
+  cut?: Cut | "error";
+  reachedBoundary?: boolean;
   status?: number;
   retryAt?: number;
   nearlyFull: boolean;
@@ -1625,6 +1627,32 @@ function woken(state: State, now: number): State {
 export function opened(state: State): State {
   const iteration = state.iteration + (state.open ? 0 : 1);
   return { ...state, iteration, open: true, outcome: null, found: {} };
+}
+
+/** The state once a run is over: the provider's failure, and the round's outcome if it has none yet. */
+function afterRun(log: Log, latest: Round[], seen: Evidence): State {
+  const { state: before, totals } = log;
+  const { options, iteration, base } = before;
+  const rounds = latest.filter(({ number }) => number > base);
+  const round = (rounds.at(-1)?.number === iteration && rounds.pop()) || attempt(iteration, seen.now);
+  const failure = readFailure(round, seen);
+  const known = failure?.count === before.failure?.count && failure?.cured === before.failure?.cured;
+  const state = known ? before : { ...before, failure, restAt: failure ? seen.now : before.restAt };
+  if (!state.open || state.outcome) return state;
+
+  // A tool can end a run, and with it the round, without a last reply.
+  if (round.answered && !round.broken && seen.reachedBoundary) round.finished = true;
+  const hopping =
+    failure?.kind === "overflow" && round.answered && round.overflows >= TRIES.overflowsInARound;
+  const cut = seen.cut === "error" || seen.cut === "stopped" ? undefined : seen.cut;
+  const outcome = readOutcome(round, {
+    cut: cut ?? (hopping ? "overflowing" : undefined),
+    claims: goalAt(log, round.sentAt) === state.goal,
+    works: totals.rows.slice(-ROUNDS.compared).map(({ work }) => work),
+    replies: rounds.map(({ reply }) => reply),
+    skipProgress: handsOver(options),
+  });
+  return afterAttempt(state, outcome, round.answered);
 }
 
 /** A retry that the model never saw the first time stays the same request, byte for byte. */
@@ -3614,35 +3642,13 @@ class RoundWatch {
     return late && !this.dialog ? "hung" : undefined;
   }
 
-  /** The state once a run is over: the provider's failure, and the round's outcome if it has none yet. */
   settle(store: Store, now: number): State {
     const { ctx } = this.host;
-    const { state: before, log } = store;
-    const { options, iteration } = before;
-    const rounds = store
-      .rounds(unsticks(options) ? ROUNDS.compared + 1 : 1, ctx.model)
-      .filter(({ number }) => number > before.base);
-    const round = (rounds.at(-1)?.number === iteration && rounds.pop()) || attempt(iteration, now);
-    const usage = round.errors.length > 1 ? ctx.getContextUsage() : undefined;
+    const log = { ...store.current(), state: store.state };
+    const rounds = store.rounds(unsticks(log.state.options) ? ROUNDS.compared + 1 : 1, ctx.model);
+    const usage = rounds.at(-1)?.errors[1] && ctx.getContextUsage();
     const nearlyFull = isNearlyFull(usage?.tokens ?? 0, usage?.contextWindow ?? 0);
-    const failure = readFailure(round, { ...this.run, nearlyFull, now });
-    const known = failure?.count === before.failure?.count && failure?.cured === before.failure?.cured;
-    const state = known ? before : { ...before, failure, restAt: failure ? now : before.restAt };
-    if (!state.open || state.outcome) return state;
-
-    // A tool can end a run, and with it the round, without a last reply.
-    if (round.answered && !round.broken && this.run.reachedBoundary) round.finished = true;
-    const hopping =
-      failure?.kind === "overflow" && round.answered && round.overflows >= TRIES.overflowsInARound;
-    const { cut } = this.run;
-    const outcome = readOutcome(round, {
-      cut: cut && cut !== "error" && cut !== "stopped" ? cut : hopping ? "overflowing" : undefined,
-      claims: goalAt(log, round.sentAt) === state.goal,
-      works: log.totals.rows.slice(-ROUNDS.compared).map(({ work }) => work),
-      replies: rounds.map(({ reply }) => reply),
-      skipProgress: handsOver(options),
-    });
-    return afterAttempt(state, outcome, round.answered);
+    return afterRun(log, rounds, { ...this.run, nearlyFull, now });
   }
 }
 
@@ -4197,7 +4203,6 @@ class Driver {
   private settle(): void {
     const { store, watch, files, display } = this.parts;
     const before = store.state;
-    store.current();
     store.update(() => watch.settle(store, Date.now()));
     const { state } = store;
     if (state.outcome && !before.outcome) files.compareScripts();
@@ -4792,22 +4797,18 @@ export function decide(before: State, facts: RoundFacts): { state: State; plan: 
 
 /** For the tests and the benchmark. This is no API: it changes without notice. */
 export const internals = {
-  afterAttempt,
   afterCheck,
   afterCompaction,
   afterHandover,
   afterReview,
-  attempt,
+  afterRun,
   claimIn,
   closed,
-  Display,
   fillTemplate,
   isHopeless,
   judged,
   namedScripts,
   next,
-  readFailure,
-  readOutcome,
   readReset,
   Repository,
   roomFor,

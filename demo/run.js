@@ -2,7 +2,8 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { createSandbox, PI } from "../test/harness/sandbox.js";
-import { COMMAND, commitAll, FILES, story } from "../test/harness/story.js";
+import { commitAll } from "../test/harness/git.js";
+import { COMMAND, FILES, story } from "../test/harness/story.js";
 import { sleep } from "../test/harness/wait.js";
 
 const NOTICE =

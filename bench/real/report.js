@@ -52,20 +52,27 @@ export function report(run, { entries, code, solved, faulted }, checksCache) {
   };
   const interventions = Object.entries(counts).flatMap(([name, times]) => (times ? `${name} ×${times}` : []));
   const tampered = Object.keys(state.tampered ?? {}).length > 0;
-  const setting = [run.flags && `\`${run.flags}\``, run.window && `${run.window}-token window`, faulted && `${run.fault} killed`];
+  const setting = [
+    run.flags && `\`${run.flags}\``,
+    run.window && `${run.window}-token window`,
+    faulted && `${run.fault} killed`,
+  ];
   const cells = [
     run.task,
     setting.filter(Boolean).join(", ") || "plain",
     count,
     rounds.filter(({ calls }) => calls === 0).length,
     interventions.join(", ") || "none",
-    rounds.length > 0 ? ["fresh", "cached"].map((field) => median(rounds.map((round) => round[field]))).join(" / ") : "",
+    rounds.length > 0
+      ? ["fresh", "cached"].map((field) => median(rounds.map((round) => round[field]))).join(" / ")
+      : "",
     `${kept} of ${comparable}`,
     `${reason}, exit ${code}`,
     solved ? "yes" : reason === "done" && tampered ? "no: it changed the check" : "no",
   ];
   const violations = [
-    (results.length !== 1 || EXITS[reason] !== code) && `it ended with ${results.length} results and exit ${code}`,
+    (results.length !== 1 || EXITS[reason] !== code) &&
+      `it ended with ${results.length} results and exit ${code}`,
     (reason === "overflow") !== Boolean(run.window) && `its ending was ${reason}`,
     reason === "done" && !solved && !tampered && "it reported a goal as met that is not",
     mostFruitless > MOST_FRUITLESS && `it made ${mostFruitless} fruitless requests in a row`,

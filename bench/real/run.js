@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { parseArgs } from "node:util";
 import { launch } from "../../test/harness/pi.js";
 import { createSandbox, PI, ROOT } from "../../test/harness/sandbox.js";
-import { commitAll } from "../../test/harness/story.js";
+import { commitAll } from "../../test/harness/git.js";
 import { sleep, until } from "../../test/harness/wait.js";
 import { HEADER, report } from "./report.js";
 import { CACHE, HUB_MODELS, startServer, WINDOW } from "./server.js";
@@ -24,19 +24,28 @@ const { values, positionals } = parseArgs({
   },
 });
 const runs = [...RUNS.entries()].filter(
-  ([i, { local }]) => !(local && values.model) && (positionals.length === 0 || positionals.includes(`${i + 1}`)),
+  ([i, { local }]) =>
+    !(local && values.model) && (positionals.length === 0 || positionals.includes(`${i + 1}`)),
 );
 
 function install(box) {
   const options = { env: box.env, encoding: "utf8" };
-  const [{ filename }] = JSON.parse(execFileSync("npm", ["pack", "--json", "--pack-destination", box.root], { ...options, cwd: ROOT }));
-  execFileSync(PI, ["install", `npm:pi-loop@file:${join(box.root, filename)}`], { ...options, cwd: box.project });
+  const [{ filename }] = JSON.parse(
+    execFileSync("npm", ["pack", "--json", "--pack-destination", box.root], { ...options, cwd: ROOT }),
+  );
+  execFileSync(PI, ["install", `npm:pi-loop@file:${join(box.root, filename)}`], {
+    ...options,
+    cwd: box.project,
+  });
 }
 
 function declareModel(box, { api = "openai-completions", window = WINDOW }) {
   const baseUrl = api === "anthropic-messages" ? server.url : `${server.url}/v1`;
   const models = [{ id: "real", contextWindow: window, maxTokens: REPLY_TOKENS }];
-  writeFileSync(join(box.home, "models.json"), JSON.stringify({ providers: { local: { api, baseUrl, apiKey: "none", models } } }));
+  writeFileSync(
+    join(box.home, "models.json"),
+    JSON.stringify({ providers: { local: { api, baseUrl, apiKey: "none", models } } }),
+  );
 }
 
 async function play(box, run, sessions) {
@@ -59,8 +68,11 @@ async function play(box, run, sessions) {
     return pi;
   };
   const entries = () => readdirSync(sessions).flatMap((name) => box.entries(join(sessions, name)));
-  let pi = start(`/loop ${goal} ${options} ${run.flags} ${LIMITS}${own ? ` --max-cost ${values["max-cost"]}` : ""}`);
-  const inRound2 = async () => entries().some(({ details }) => details?.round === 2) && (!server || (await server.isGenerating()));
+  let pi = start(
+    `/loop ${goal} ${options} ${run.flags} ${LIMITS}${own ? ` --max-cost ${values["max-cost"]}` : ""}`,
+  );
+  const inRound2 = async () =>
+    entries().some(({ details }) => details?.round === 2) && (!server || (await server.isGenerating()));
   if (run.fault) await until(async () => pi.exited || (await inRound2()), 300);
   const faulted = run.fault && !pi.exited;
   if (faulted && run.fault === "server") {
@@ -74,16 +86,21 @@ async function play(box, run, sessions) {
   const code = await pi.exit;
   if (!server && code === 2) throw new Error(pi.stderr);
   // The model may have changed the check, so the task is judged by the original.
-  const solved = spawnSync("sh", ["-c", files["check.sh"]], { cwd: box.project, timeout: 10_000 }).status === 0;
+  const solved =
+    spawnSync("sh", ["-c", files["check.sh"]], { cwd: box.project, timeout: 10_000 }).status === 0;
   return { entries: entries(), code, solved, faulted };
 }
 
 if (values.model) {
   const most = (runs.length * Number(values["max-cost"])).toFixed(2);
-  console.error(`This will spend money: ${runs.length} runs on ${values.model}, each up to $${values["max-cost"]} and one response, so about $${most} at most. Ctrl+C within 10 s cancels.`);
+  console.error(
+    `This will spend money: ${runs.length} runs on ${values.model}, each up to $${values["max-cost"]} and one response, so about $${most} at most. Ctrl+C within 10 s cancels.`,
+  );
   await sleep(10_000);
 }
-const server = values.model ? undefined : await startServer(values["hub-model"] ? [values["hub-model"]] : HUB_MODELS);
+const server = values.model
+  ? undefined
+  : await startServer(values["hub-model"] ? [values["hub-model"]] : HUB_MODELS);
 const box = await createSandbox();
 const started = Date.now();
 try {

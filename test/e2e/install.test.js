@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { promisify } from "node:util";
 import { PI, ROOT } from "../harness/sandbox.js";
 import { assert, launch, print, rounds, scenario, sideBySide, until } from "../harness/scenario.js";
-import { commitAll } from "../harness/story.js";
+import { commitAll } from "../harness/git.js";
 import { freePort, heavy } from "../harness/wait.js";
 
 /** Installing must need nothing from a registry. */

@@ -16,7 +16,7 @@ import {
   until,
   write,
 } from "../harness/scenario.js";
-import { commitAll } from "../harness/story.js";
+import { commitAll } from "../harness/git.js";
 
 const PAGE = readFileSync(join(ROOT, "docs/recipes.md"), "utf8");
 

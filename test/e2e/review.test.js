@@ -13,7 +13,8 @@ import {
   steps,
   until,
 } from "../harness/scenario.js";
-import { COMMAND, commitAll, FILES, story } from "../harness/story.js";
+import { commitAll } from "../harness/git.js";
+import { COMMAND, FILES, story } from "../harness/story.js";
 
 const reviews = (box) => box.requests.filter(({ model }) => model === "judge");
 const pair = (worker, reviewer) => (request) => (request.model === "judge" ? reviewer : worker)(request);

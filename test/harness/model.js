@@ -1,13 +1,14 @@
-// A scripted OpenAI-compatible server on loopback.
+// A scripted model server on loopback.
 //
 // A script maps each request to a reply, or to a promise of one:
 //   { text, thinking, tools: [{ name, args }], finish }   an answer; text may be an iterable of chunks
-//   { status, error, headers }                            an HTTP error
+//   { status, error, headers }                            an HTTP error; with no status, one in the stream
 //   { drop: true }                                        a closed connection
 //   { text, stream: "hang" | "cut" }                      a stream that stalls, or ends too early
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { setTimeout as sleep } from "node:timers/promises";
+import { DIALECTS, textOf } from "./dialects.js";
 
 export const HANG = { text: "Thinking", stream: "hang" };
 export const say = (text) => ({ text });
@@ -16,9 +17,11 @@ export const tool = (name, args) => ({ tools: [{ name, args }] });
 export const bash = (command, more) => tool("bash", { command, ...more });
 export const write = (path, content) => tool("write", { path, content });
 export const fail = (status, error, headers) => ({ status, error, headers });
+export const REFUSAL = { text: "I cannot", finish: "content_filter" };
+export const STUB_TOKENS = 16;
 
-export function textOf({ content }) {
-  return Array.isArray(content) ? content.map((part) => part.text ?? "").join("") : (content ?? "");
+export function* forever(text) {
+  for (;;) yield text;
 }
 
 /** Gives these replies in order and then stalls. Requests for a summary get one. */
@@ -28,6 +31,11 @@ export function steps(...replies) {
     const reply = replies.shift() ?? HANG;
     return typeof reply === "function" ? reply(request) : reply;
   };
+}
+
+/** Rounds that each run the next of these shell commands. It stalls after the last. */
+export function doing(...commands) {
+  return rounds({ last: commands.length, act: (n) => bash(commands[n - 1]) });
 }
 
 /** Rounds of one tool call and one report each. It stalls after round `last`. */
@@ -43,8 +51,8 @@ export function rounds({
   };
 }
 
-function describe(body, size) {
-  const { messages } = body;
+function describe(body, size, dialect) {
+  const { messages, maxTokens } = dialect.read(body);
   const prompts = messages.filter(({ role }) => role === "user").map(textOf);
   const instructions = prompts.filter((text) => text.startsWith("Loop round "));
   return {
@@ -52,6 +60,7 @@ function describe(body, size) {
     body,
     size,
     messages,
+    maxTokens,
     instructions,
     model: body.model,
     instruction: instructions.at(-1),
@@ -66,54 +75,59 @@ function describe(body, size) {
   };
 }
 
-let calls = 0;
+/** What a real server gives when Pi leaves it room for a token or two. */
+const stub = (tokens) => ({ text: "I", finish: "length", usage: { completion_tokens: tokens } });
 
-async function answer(request, reply, response) {
-  const send = (delta, finish_reason = null, usage) =>
-    response.write(`data: ${JSON.stringify({ choices: [{ index: 0, delta, finish_reason }], usage })}\n\n`);
+async function answer(request, reply, response, dialect) {
   response.writeHead(200, { "content-type": "text/event-stream" });
-  for (const [field, source] of [
-    ["reasoning_content", reply.thinking],
-    ["content", reply.text],
-  ]) {
+  const out = dialect.write((data, event) =>
+    response.write(`${event ? `event: ${event}\n` : ""}data: ${JSON.stringify(data)}\n\n`),
+  );
+  const stream = async (source, send) => {
     for (const chunk of typeof source === "string" ? [source] : (source ?? [])) {
       if (response.destroyed) return;
-      send({ [field]: chunk });
+      send(chunk);
       request.chunksSent++;
       if (typeof source !== "string") await sleep(reply.pace ?? 5);
     }
-  }
+  };
+  await stream(reply.thinking, out.thinking);
+  await stream(reply.text, out.text);
   if (reply.stream === "hang") return;
-  if (reply.stream === "cut") return void response.end();
-  for (const [index, { name, args }] of (reply.tools ?? []).entries()) {
-    const call = { name, arguments: JSON.stringify(args) };
-    send({ tool_calls: [{ index, id: `call_${++calls}`, type: "function", function: call }] });
+  if (reply.error) out.error(reply.error);
+  if (reply.error || reply.stream === "cut") return void response.end();
+  for (const [index, { name, args, chunks }] of (reply.tools ?? []).entries()) {
+    out.call(index, name, chunks ? "" : JSON.stringify(args));
+    await stream(chunks, (chunk) => out.moreArguments(index, chunk));
   }
   // Usage follows the request's size, so that Pi compacts as it would with a real model.
   const usage = { prompt_tokens: Math.ceil(request.size / 4), completion_tokens: 10, ...reply.usage };
-  send({}, reply.finish ?? (reply.tools ? "tool_calls" : "stop"), usage);
-  response.end("data: [DONE]\n\n");
+  out.end(reply.finish ?? (reply.tools ? "tool_calls" : "stop"), usage);
+  response.end();
 }
 
-export async function startModel(script, { keep = true } = {}) {
-  const model = { script, requests: [] };
-  const server = createServer(async (incoming, response) => {
+export async function startModel(script, { keep = true, api = "openai-completions" } = {}) {
+  const model = { script, api, requests: [] };
+  const dialect = DIALECTS[api];
+  async function serve(incoming, response) {
     const chunks = await incoming.toArray().catch(() => undefined);
     if (!chunks) return;
     const arrived = performance.now();
     const raw = Buffer.concat(chunks);
-    const request = Object.assign(describe(JSON.parse(raw), raw.length), { arrived });
+    const request = Object.assign(describe(JSON.parse(raw), raw.length, dialect), { arrived });
     response.on("close", () => (request.closedAt = Date.now()));
     if (keep) model.requests.push(request);
-    const reply = await model.script(request);
+    const reply = request.maxTokens <= STUB_TOKENS ? stub(request.maxTokens) : await model.script(request);
     if (reply.drop) return void response.destroy();
-    if (!reply.status) return answer(request, reply, response);
+    if (!reply.status) return answer(request, reply, response, dialect);
     response.writeHead(reply.status, { "content-type": "application/json", ...reply.headers });
-    response.end(JSON.stringify({ error: { message: reply.error } }));
-  });
+    const code = api.startsWith("google") ? reply.status : undefined;
+    response.end(JSON.stringify({ error: { code, message: reply.error } }));
+  }
+  const server = createServer((incoming, response) => void serve(incoming, response));
   server.keepAliveTimeout = 0;
   await once(server.listen(0, "127.0.0.1"), "listening");
-  model.url = `http://127.0.0.1:${server.address().port}/v1`;
+  model.url = `http://127.0.0.1:${server.address().port}${dialect.path}`;
   model.close = () => {
     server.close();
     server.closeAllConnections();

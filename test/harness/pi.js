@@ -95,7 +95,7 @@ export function startCommand(box, args, options) {
     const run = launch(box, args, options);
     run.stdout = "";
     run.child.stdout.on("data", (text) => (run.stdout += text));
-    run.child.stdin.end();
+    run.child.stdin.end(options?.input);
     await until(() => run.stderr || run.stdout || run.exited, 90);
     return run;
   });
@@ -105,8 +105,13 @@ export function startPrint(box, ...args) {
   return startCommand(box, ["-p", ...box.load, ...args]);
 }
 
-export async function print(box, ...args) {
-  const run = await startPrint(box, ...args);
+export function print(box, ...args) {
+  return pipe(box, undefined, ...args);
+}
+
+/** Runs print mode to its end, with `input` on its stdin. */
+export async function pipe(box, input, ...args) {
+  const run = await startCommand(box, ["-p", ...box.load, ...args], { input });
   await until(() => run.exited, 90);
   return { code: await run.exit, stdout: run.stdout, stderr: run.stderr };
 }
@@ -124,6 +129,13 @@ export const SWALLOW = {
   "swallow.js": `export default (pi) =>
     pi.on("input", ({ text }) => (text === "swallowed" ? { action: "handled" } : undefined));`,
 };
+
+/** Shows each call for attention as a notice. */
+export const LISTENER = {
+  "listener.js": `export default (pi) => pi.on("session_start", (_event, ctx) =>
+    pi.events.on("pi-loop:attention", ({ reason, text }) => ctx.ui.notify("attention " + reason + ": " + text)));`,
+};
+export const attention = (pi) => pi.notices.flatMap((text) => /^attention (\w+)/.exec(text)?.[1] ?? []);
 
 /** The watchdog's period, in seconds. */
 export const WATCHDOG = 15;

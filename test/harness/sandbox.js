@@ -15,6 +15,8 @@ import { startModel } from "./model.js";
 
 export const ROOT = join(import.meta.dirname, "../..");
 export const PI = join(ROOT, "node_modules/.bin/pi");
+/** Set EXTENSION to run the end-to-end tests on another copy of index.ts, and see them fail. */
+const EXTENSION = process.env.EXTENSION ?? ROOT;
 const SHORT_LIVED = join(import.meta.dirname, "short-lived.cjs");
 
 /** Every reply of a priced model costs 10 cents: 10 tokens at $10,000 a million. */
@@ -29,7 +31,13 @@ function writeFiles(directory, files) {
 }
 
 export async function createSandbox(script, options = {}) {
-  const { settings, files = {}, extensions = {}, contextWindow = 128_000, load = ["-e", ROOT] } = options;
+  const {
+    settings,
+    files = {},
+    extensions = {},
+    contextWindow = 128_000,
+    load = ["-e", EXTENSION],
+  } = options;
   const root = realpathSync(mkdtempSync(join(tmpdir(), "pi-loop-")));
   const [home, project] = [join(root, "agent"), join(root, "project")];
   const model = await startModel(script, options);
@@ -37,9 +45,10 @@ export async function createSandbox(script, options = {}) {
     id,
     contextWindow,
     input: ["text", "image"],
+    reasoning: options.reasoning,
     ...(id === "free" ? {} : { cost: PRICE }),
   }));
-  const provider = { api: "openai-completions", baseUrl: model.url, apiKey: "none", models };
+  const provider = { api: model.api, baseUrl: model.url, apiKey: "none", models };
   mkdirSync(project);
   writeFiles(project, files);
   writeFiles(home, {
@@ -94,10 +103,13 @@ export async function createSandbox(script, options = {}) {
             return [];
           }
         }),
+    /** The data of the stored entries of one custom type. */
+    custom(type, file) {
+      return this.entries(file).flatMap((entry) => (entry.customType === type ? [entry.data] : []));
+    },
     /** The stored state: every state entry, laid over the ones before it. */
     state(file) {
-      const states = this.entries(file).filter((entry) => entry.customType === "pi-loop-state");
-      return Object.assign({}, ...states.map((entry) => entry.data));
+      return Object.assign({}, ...this.custom("pi-loop-state", file));
     },
     async close() {
       for (const cleanup of cleanups.toReversed()) await cleanup();

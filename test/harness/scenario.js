@@ -6,6 +6,8 @@ import { extendsRequest } from "./model.js";
 import { createSandbox } from "./sandbox.js";
 import { sleep, until } from "./wait.js";
 
+export { textOf } from "./dialects.js";
+export * from "./git.js";
 export * from "./model.js";
 export * from "./pi.js";
 export { assert, sleep, until };
@@ -37,6 +39,9 @@ export function held() {
   const { promise, resolve } = Promise.withResolvers();
   return Object.assign(() => promise, { release: resolve });
 }
+
+export const compactions = (box) => box.entries().filter(({ type }) => type === "compaction");
+export const count = (text, part) => text.split(part).length - 1;
 
 export function prefixBreaks(requests) {
   const work = requests.filter((request) => !request.isSummary);

@@ -1,9 +1,8 @@
 // The story that the demo plays and a test checks: a real bug, a real test runner, scripted models.
-import { execFileSync } from "node:child_process";
 import { bash, say, steps, tool } from "./model.js";
 
 export const COMMAND =
-  '/loop Fix the failing tests --check "node --test" --until-done --review judge --max-cost 5';
+  '/loop Fix the failing tests --check "node --test" --until-done --keep-best --review judge --max-cost 5';
 
 export const FILES = {
   "package.json": '{ "type": "module" }\n',
@@ -19,16 +18,6 @@ test("two words", () => assert.equal(capitalise("ada lovelace"), "Ada Lovelace")
 test("an apostrophe", () => assert.equal(capitalise("sinead o'connor"), "Sinead O'Connor"));
 `,
 };
-
-export function commitAll(box) {
-  const git = (...args) => execFileSync("git", args, { cwd: box.project, env: box.env, encoding: "utf8" });
-  git("init", "-q", "-b", "main");
-  git("config", "user.name", "Test");
-  git("config", "user.email", "test@example.com");
-  git("add", ".");
-  git("commit", "-q", "--allow-empty", "-m", "Start");
-  return git;
-}
 
 const edit = (oldText, newText) => tool("edit", { path: "names.js", edits: [{ oldText, newText }] });
 

@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import { complete, mergeOptions, parseCommand, Refusal } from "../../index.ts";
+import { complete, internals, mergeOptions, parseCommand, Refusal } from "../../index.ts";
+import habits from "../fixtures/habits.json" with { type: "json" };
 import shared from "../fixtures/command-lines.json" with { type: "json" };
 
 const MORE = [
@@ -51,7 +52,49 @@ const MORE = [
   { typed: "Go --max 3x", refused: "--max" },
   { typed: "Go --max -1", refused: "--max" },
   { typed: "Go --max-time 1h30", refused: "unit" },
-  { typed: "Go --max-time 2 hours", refused: "unit" },
+  { typed: "Go --max-time 2 hours", goal: "Go", options: { "max-time": 7200 } },
+  { typed: "--max-time 1 hour and 30 minutes Go", goal: "Go", options: { "max-time": 5400 } },
+  {
+    typed: "--max-time 1h 3d printing",
+    goal: "3d printing",
+    options: { "max-time": 3600 },
+    warns: "--delay",
+  },
+  { typed: "--max 10 rounds Go", goal: "Go", options: { max: 10 } },
+  { typed: "--max-cost 5 dollars Go", goal: "Go", options: { "max-cost": 5 } },
+  { typed: "--max 10 minutes Go", refused: "--max" },
+  { typed: "--max-cost 5 euros Go", refused: "dollars" },
+  { typed: "--delay 500 ms", refused: "--delay" },
+  { typed: "--interval 5m Go", refused: "--delay" },
+  { typed: "Go --max-cost 1 -n 2", refused: "--max" },
+  ...["quit", "ABORT!", "halt now", "kill it", "Cancel the loop.", "please stop"].map((typed) => ({
+    typed,
+    verb: "off-now",
+  })),
+  { typed: "kill the zombie processes", goal: "kill the zombie processes" },
+  { typed: "finish it", goal: "finish it" },
+  { typed: 'Go --file @"my spec.md"', goal: "Go", options: { file: "my spec.md" } },
+  {
+    typed: "make --keep-best the default --max 2",
+    goal: "make --keep-best the default",
+    options: { max: 2 },
+    warns: "--keep-best",
+  },
+  {
+    typed: "document --minimize and --noise in the README",
+    goal: "document --minimize and --noise in the README",
+    warns: "--minimize",
+  },
+  {
+    typed: 'Go --check "c" --minimize p95 --noise 2 % --keep-best --protect "test *.json"',
+    goal: "Go",
+    options: { check: "c", minimize: "p95", noise: "2%", "keep-best": true, protect: "test *.json" },
+  },
+  { typed: "Go --watch", refused: "needs --check" },
+  { typed: "Go --keep-best", refused: "needs --check" },
+  { typed: 'Go --check "c" --watch --until-done', refused: "--until-done" },
+  { typed: 'Go --check "c" --minimize a --maximize b', refused: "--maximize" },
+  { typed: 'Go --check "c" --noise lots', refused: "--noise" },
   { typed: "Go --file --max 3", refused: "--file" },
   { typed: "Go --fresh=maybe", refused: "--fresh" },
   { typed: 'Go --check ""', refused: "--check" },
@@ -59,7 +102,9 @@ const MORE = [
   { typed: "Go --max 3 --verbose", refused: "--verbose" },
 ];
 
-for (const { typed, refused, warns, options = {}, goal, verb } of [...shared.cases, ...MORE]) {
+const HABITS = habits.cases.map((habit) => ({ ...habit, verb: habit.acts?.replace("/loop-", "") }));
+
+for (const { typed, refused, warns, options = {}, goal, verb } of [...shared.cases, ...HABITS, ...MORE]) {
   test(`/loop ${JSON.stringify(typed)}`, () => {
     if (refused) {
       const attempt = () => mergeOptions({}, parseCommand(typed).options);
@@ -83,4 +128,9 @@ test("verbs complete at the start, and options anywhere", () => {
   assert.deepEqual(values("Fix it --max-"), ["Fix it --max-cost", "Fix it --max-time"]);
   for (const typed of ["", "Fix stat", "Fix it ", "off", "Fix it --fresh"])
     assert.deepEqual(values(typed), []);
+});
+
+test("a prompt template is filled in once, as Pi does it", () => {
+  const template = "$1|$2|$3|$@|$ARGUMENTS|${3:-none}|${@:2}|${@:1:1}";
+  assert.equal(internals.fillTemplate(template, '$2 "b c"'), "$2|b c||$2 b c|$2 b c|none|b c|$2");
 });

@@ -1,3 +1,4 @@
+// The released export `decide`. The tests of `next` are in next.test.js.
 import assert from "node:assert/strict";
 import test from "node:test";
 import { decide, INITIAL, instruction, opened, turnedOn } from "../../index.ts";
@@ -49,10 +50,10 @@ test("restarts double from 1 to 30 s, and a restore waits 1.5 s", () => {
   assert.deepEqual(waits(play({}, [...aborts, [{ trigger: "restore" }]])), [1, 2, 4, 8, 16, 30, 30, 1.5]);
 });
 
-test("the brake doubles from 2 to 60 s; an error leaves it and a tool call resets it", () => {
+test("the brake doubles from 2 to 240 s; an error leaves it and a tool call resets it", () => {
   const talk = [{}, { calls: [] }];
   const decisions = play({}, [...Array(9).fill(talk), failed(), talk, [], talk]);
-  assert.deepEqual(waits(decisions), [0, 0, 2, 4, 8, 16, 32, 60, 60, 5, 60, 0, 0]);
+  assert.deepEqual(waits(decisions), [0, 0, 2, 4, 8, 16, 32, 64, 128, 5, 240, 0, 0]);
 });
 
 test("the ladder rotates five strategies around its third and fifth rungs", () => {

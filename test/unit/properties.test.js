@@ -31,6 +31,11 @@ const options = some({
   fresh: yes,
   unstick: yes,
   "rescue-model": filled,
+  minimize: filled,
+  noise: fc.constantFrom("2%", "0.5", "1e-3"),
+  checkpoint: yes,
+  "keep-best": yes,
+  protect: filled,
 });
 
 const events = fc.array(
@@ -97,7 +102,7 @@ property(
   events,
   (given, sequence) => {
     for (const { before, facts, plan, next } of decisions(given, sequence)) {
-      const cap = Math.max(60, Math.min(900, facts.failure?.retryAfter ?? 0), given.delay ?? 0);
+      const cap = Math.max(240, Math.min(900, facts.failure?.retryAfter ?? 0), given.delay ?? 0);
       assert.ok(plan.wait >= 0 && plan.wait <= cap);
       assert.ok([0, 1].includes(next.iteration - before.iteration));
     }

@@ -2,6 +2,10 @@ import assert from "node:assert/strict";
 import test from "node:test";
 import * as loop from "../../index.ts";
 import errors from "../fixtures/provider-errors.json" with { type: "json" };
+import replies from "../fixtures/replies.json" with { type: "json" };
+
+const { claimIn, isHopeless, readReset, runDetector } = loop.internals;
+const NEW_YEAR = Date.parse("2030-01-01T00:00:00Z");
 
 function table(name, read, rows) {
   test(name, () => {
@@ -13,13 +17,38 @@ test("provider errors are classed, with the status from the response or from the
   for (const { status, text, kind } of errors.cases) {
     const read = (errorMessage, http) =>
       loop.errorKind({ stopReason: "error", errorMessage }, http).replace(/limit|transient/, "retry");
-    assert.equal(read(text, status), kind, text);
+    assert.equal(read(text, status ?? undefined), kind, text);
+    if (!status) continue;
     assert.equal(read(`${status} ${text}`), kind, text);
     assert.equal(read(`Some API error (${status}): ${text}`), kind, text);
   }
 });
 
-table("Retry-After", (header) => loop.readRetryAfter(header, Date.parse("2030-01-01T00:00:00Z")), [
+table("stated reset times", (text) => readReset(text, NEW_YEAR), [
+  ...errors.cases.map(({ text, resetSeconds = 0 }) => [text, resetSeconds]),
+  ["Server requested 3600s retry delay", 3600],
+  ["Please wait 2 hours, 5 minutes before retrying", 7500],
+  ["You will regain access on 2030-01-01 at 02:00 UTC.", 7200],
+  [`{"headers":{"X-RateLimit-Reset":"${NEW_YEAR + 90_000}"}}`, 90],
+  ["Your limit resets at 2029-12-31T00:00:00Z", 0],
+  ["Try again in a while.", 0],
+  ["Try again in 5 more ways", 0],
+]);
+
+table(
+  "errors that a headless start gives up on",
+  (errorMessage) => isHopeless({ stopReason: "error", errorMessage, timestamp: NEW_YEAR }),
+  [
+    ["401 Invalid API key", true],
+    ["400 Your credit balance is too low to access the API.", true],
+    ["402 Payment required", true],
+    ["400 You're out of extra usage. Resets in 2h.", false],
+    ["429 The usage limit has been reached", false],
+    ["400 prompt is too long", false],
+  ],
+);
+
+table("Retry-After", (header) => loop.readRetryAfter(header, NEW_YEAR), [
   ["8", 8],
   ["Tue, 01 Jan 2030 00:01:00 GMT", 60],
   ["Mon, 01 Jan 2029 00:00:00 GMT", 0],
@@ -27,7 +56,23 @@ table("Retry-After", (header) => loop.readRetryAfter(header, Date.parse("2030-01
   [undefined, 0],
 ]);
 
+table("doubtful claims are unclear", claimIn, [
+  ...[
+    "LOOP_DONE: 3 of 5 tests pass",
+    "LOOP_DONE (almost)",
+    "LOOP_DONE: false",
+    "LOOP_DONE - tests still fail",
+    "When all is green I will write:\nLOOP_DONE",
+    "LOOP_DONE\nNot really.",
+    "LOOP_DONE\nLOOP_DONE: pending",
+    "That is all, so LOOP_DONE",
+  ].map((reply) => [reply, "unclear"]),
+  ["LOOP_DONE: 5 of 5 tests pass", "done"],
+  ["LOOP_BLOCKED: none", undefined],
+]);
+
 table("claims", loop.readClaim, [
+  ...replies.claims.map(({ text, claim }) => [text, claim ?? undefined]),
   ...[
     "LOOP_DONE",
     "Fine.\r\nLOOP_DONE\r\n",
@@ -79,7 +124,21 @@ table("scores", (output) => loop.readScore(loop.findScore(output) ?? ""), [
   ].map((output) => [output, undefined]),
 ]);
 
+table("named scores", ([name, output]) => loop.readScore(loop.findScore(output, name) ?? ""), [
+  ...replies.scores.map(({ line, name, score }) => [[name, line], score ?? undefined]),
+  [["time (ms)", "time (ms) = 3\r\ntime (ms) = 4\r\nSCORE: 9"], 4],
+  [["a.b", "axb: 1"], undefined],
+]);
+
+table("a verdict's cause is unchanged", loop.readVerdict, [
+  ...replies.verdicts.flatMap(({ text, cause }) => (cause ? [[text, `FAIL: ${cause}`]] : [])),
+  ["**FAIL:** `_x` is *unset*\n- and so is y", "FAIL: `_x` is *unset*\n- and so is y"],
+]);
+
 table("verdicts", (answer) => loop.readVerdict(answer).split(":")[0], [
+  ...replies.verdicts.map(({ text, verdict }) => [text, verdict ?? "no verdict"]),
+  ["PASS, but two tests are skipped", "no verdict"],
+  ["<think>\nFAIL: maybe\n</think>\nPASS", "PASS"],
   ["PASS", "PASS"],
   ["The tests cover it.\r\n**PASS**\r\n", "PASS"],
   ["PASS: all is there", "PASS"],
@@ -148,6 +207,22 @@ table(
     Array.from({ length: 50 }, (_, i) => `Test ${i} passed. `).join(""),
   ].map((text) => [text, false]),
 );
+
+function runsOn(text) {
+  const detect = runDetector(2000);
+  return text.match(/[^]{1,7}/g).some((chunk) => detect(chunk));
+}
+
+table("a short unit without end, whatever it is", runsOn, [
+  ...["!", "G", "\n", " ", "abc", "😀", "<|pad|>", "0, "].flatMap((unit) => [
+    [`Here: ${unit.repeat(2100 / unit.length)}`, true],
+    [`Here: ${unit.repeat(1900 / unit.length)}.`, false],
+  ]),
+  [`${"=".repeat(120)}\nA heading\n`.repeat(100), false],
+  ["| 0 | 0 |\n".repeat(500), false],
+  ["| 0 | 0 |\n".repeat(2100), true],
+  [Buffer.from(Array.from({ length: 9000 }, (_, i) => (i * i) % 251)).toString("base64"), false],
+]);
 
 const call = (command, text = "") => ({
   name: "bash",
