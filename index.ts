@@ -1626,7 +1626,8 @@ function woken(state: State, now: number): State {
 /** The state once the next instruction goes out. */
 export function opened(state: State): State {
   const iteration = state.iteration + (state.open ? 0 : 1);
-  return { ...state, iteration, open: true, outcome: null, found: {} };
+  const tree = state.tree && { start: state.tree.start };
+  return { ...state, iteration, open: true, outcome: null, found: {}, tree };
 }
 
 /** The state once a run is over: the provider's failure, and the round's outcome if it has none yet. */
@@ -3742,7 +3743,8 @@ class Files {
     this.display.warnOnce("git");
     this.store.update((state) => ({
       ...state,
-      tree: { start },
+      // A round that is to be taken up again stays closed until its instruction goes out.
+      tree: state.outcome ? { start, end: now } : { start },
       firstCommit: state.firstCommit || commit,
       bestCommit: isBest ? commit : state.bestCommit,
     }));
@@ -3888,7 +3890,9 @@ async function effectOf(step: Step, parts: Parts, signal: AbortSignal): Promise<
 }
 
 function handOver({ ctx, store }: Parts): void {
-  const { said, totals } = store.current();
+  // The row of the round that has just ended belongs in the summary.
+  store.save();
+  const { said, totals } = store.log;
   const room = roomFor(afterHandover(store.state), ctx.model?.contextWindow);
   const progress = new TextDecoder().decode(peek(resolve(ctx.cwd, PROGRESS_FILE), "end", CHARS.progress));
   const summary = handover(

@@ -25,6 +25,10 @@ const UNITS = [
   "FAIL ",
   "LOOP_DONE ",
   "a b c d e f g ",
+  "1h ",
+  "--watch ",
+  "no ",
+  "limit ",
 ];
 const LEADS = [
   "",
@@ -38,6 +42,10 @@ const LEADS = [
   "LOOP_DONE",
   "SCORE: ",
   "echo ",
+  "Try again in ",
+  "PASS",
+  "x --max-time ",
+  "stop",
 ];
 
 function parse(text) {
@@ -50,9 +58,11 @@ function parse(text) {
 
 function stream(text) {
   let state = loop.NEW_STREAM;
+  const runs = loop.internals.runDetector(Infinity);
   for (let at = 0; at < text.length; at += 200) {
     state = loop.feedStream(state, text.slice(at, at + 200));
     loop.isDegenerate(state);
+    runs(text.slice(at, at + 200));
   }
 }
 
@@ -67,6 +77,10 @@ const READERS = {
   claim: loop.readClaim,
   score: (text) => loop.readScore(loop.findScore(text) ?? text),
   verdict: loop.readVerdict,
+  error(errorMessage) {
+    loop.errorKind({ stopReason: "error", errorMessage });
+    loop.internals.readReset(errorMessage, 0);
+  },
   repetition,
   stream,
 };

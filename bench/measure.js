@@ -1,17 +1,25 @@
 // Measurements on real Pi processes. Each returns plain numbers.
 import { copyFileSync, readFileSync, statSync } from "node:fs";
 import { join } from "node:path";
+import { INITIAL, instruction } from "../index.ts";
 import { extendsRequest, HANG, rounds, say, SUMMARY, tool } from "../test/harness/model.js";
 import { startPi } from "../test/harness/pi.js";
 import { createSandbox, ROOT } from "../test/harness/sandbox.js";
 import { until } from "../test/harness/wait.js";
 
 const FLOOR = join(import.meta.dirname, "floor.js");
-export const PADDED_FLOOR = join(import.meta.dirname, "padded-floor.js");
+
 const FILES = { notes: "One line of notes.\n", "PROGRESS.md": "Going well.\n" };
-const readNotes = () => tool("read", { path: "notes" });
+/** No two rounds make the same call, or the loop would rightly slow down. */
+const readNotes = (round) => tool("read", { path: "notes", limit: round });
 
 export const median = (values) => values.toSorted((a, b) => a - b)[Math.floor(values.length / 2)];
+export async function timed(work) {
+  const started = performance.now();
+  await work();
+  return performance.now() - started;
+}
+
 const peakMegabytes = (pid) =>
   Number(/VmHWM:\s+(\d+)/.exec(readFileSync(`/proc/${pid}/status`, "utf8"))[1]) / 1024;
 
@@ -20,10 +28,12 @@ async function contestant(extension, goal) {
   let arrival = Promise.withResolvers();
   const script = (request) => new Promise((reply) => arrival.resolve({ request, reply }));
   const box = await createSandbox(script, { files: FILES, load: ["-e", extension], keep: false });
+  box.env.INSTRUCTION_LENGTH = instruction({ ...INITIAL, goal, iteration: 100 }).length;
   const pi = await startPi(box);
   await pi.type(`/loop ${goal}`);
   let waiting = await arrival.promise;
   const tally = { gaps: [], requests: 0, extending: 0, compactions: 0, instruction: 0 };
+  let round = 0;
 
   async function answer(reply) {
     const before = waiting;
@@ -35,7 +45,7 @@ async function contestant(extension, goal) {
   async function step() {
     const { request } = waiting;
     const sent = performance.now();
-    await answer(request.afterTool ? say("The notes are in order.") : readNotes());
+    await answer(request.afterTool ? say("The notes are in order.") : readNotes(++round));
     if (waiting.request.isSummary) {
       while (waiting.request.isSummary) await answer(SUMMARY);
       tally.compactions++;
@@ -49,9 +59,15 @@ async function contestant(extension, goal) {
   return { box, pi, step, tally, bytes: () => statSync(box.sessionFiles()[0]).size };
 }
 
+async function statusTime({ pi }) {
+  const times = [];
+  for (let i = 0; i < 9; i++) times.push(await timed(() => pi.type("/loop status")));
+  return median(times);
+}
+
 /** Runs the floor and pi-loop for `count` rounds, turn and turn about. */
-export async function race(count, goal, { keepSessionAs, rival = FLOOR } = {}) {
-  const pair = [await contestant(rival, goal), await contestant(ROOT, goal)];
+export async function race(count, goal, keepSessionAs) {
+  const pair = [await contestant(FLOOR, goal), await contestant(ROOT, goal)];
   const before = pair.map(({ bytes }) => bytes());
   for (let i = 0; i < 2 * count; i++) {
     // Going second is slower, so they swap places every round.
@@ -63,6 +79,7 @@ export async function race(count, goal, { keepSessionAs, rival = FLOOR } = {}) {
     memory: peakMegabytes(pi.pid),
     growth: (bytes() - before[i]) / count,
   }));
+  loop.status = await statusTime(pair[1]);
   for (const { pi } of pair) await pi.kill();
   if (keepSessionAs) copyFileSync(pair[1].box.sessionFiles()[0], keepSessionAs);
   for (const { box } of pair) await box.close();

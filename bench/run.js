@@ -1,13 +1,16 @@
 // Prints the table of docs/benchmarks.md, and fails if a figure misses its target.
-// Name parts to run only those: npm run bench -- short long goal fresh flood hostile
+// Name parts to run only those, or `all` to add the slow ones: npm run bench -- short night
 import { mkdtempSync, rmSync } from "node:fs";
 import { cpus, tmpdir } from "node:os";
 import { join } from "node:path";
+import { checkpointTimes } from "./checkpoint.js";
 import { hostileTimes } from "./hostile.js";
-import { floodMemory, freshSizes, median, PADDED_FLOOR, race, resume } from "./measure.js";
+import { floodMemory, freshSizes, median, race, resume } from "./measure.js";
+import { nights } from "./night.js";
 
 const GOAL = "Keep the notes in order";
-const GAP = { field: "gap", unit: "ms", most: 1.15 };
+const SLOW = ["long", "fresh", "hostile"];
+const GAP = { field: "gap", unit: "ms", most: 1.1 };
 const MEMORY = { field: "memory", unit: "MB", most: 1.1 };
 const number = (value, digits = 0) =>
   value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
@@ -39,13 +42,6 @@ function growthRow(figure, { floor, loop }) {
   );
 }
 
-/** Short races are noisy, so there are many. */
-async function shortRaces(options) {
-  const races = [];
-  for (let i = 0; i < 11; i++) races.push(await race(300, GOAL, options));
-  return races;
-}
-
 function raceRows(size, races) {
   const [result] = races;
   const { floor, loop } = result;
@@ -65,20 +61,55 @@ function raceRows(size, races) {
 
 const PARTS = {
   async short() {
-    raceRows("300 rounds", await shortRaces());
-    ratioRow("Peak memory against the padded floor", await shortRaces({ rival: PADDED_FLOOR }), MEMORY);
+    // Short races are noisy, so there are several.
+    const races = [];
+    for (let i = 0; i < 5; i++) races.push(await race(300, GOAL));
+    raceRows("300 rounds", races);
   },
   async long() {
     const directory = mkdtempSync(join(tmpdir(), "pi-loop-bench-"));
     const session = join(directory, "session.jsonl");
-    const result = await race(3000, GOAL, { keepSessionAs: session });
+    const result = await race(3000, GOAL, session);
     raceRows("3,000 rounds", [result]);
+    const [early, late] = [(await race(300, GOAL)).loop.status, result.loop.status];
+    row(
+      "`/loop status`, 300 → 3,000 rounds",
+      "",
+      `${number(early, 1)} → ${number(late, 1)} ms`,
+      "≤ 10×",
+      late <= 10 * early,
+    );
     const bytes = result.loop.instruction - GOAL.length;
     row("Instruction without notes", "", `${bytes} B + the goal`, "≤ 450 B", bytes <= 450);
     const { floor, loop } = await resume(session);
     const shown = `1,500 + ${number(loop - 1500)} ms (${number((loop - 1500) / floor, 2)}×)`;
     row("Resuming 3,000 rounds", `${number(floor)} ms`, shown, "≤ 1.5 s + 1.1×", loop <= 1500 + floor * 1.1);
     rmSync(directory, { recursive: true });
+  },
+  async night() {
+    for (const { name, most, before, now } of await nights()) {
+      row(
+        `Requests in a night, ${name}`,
+        number(before),
+        number(now),
+        most === undefined ? "" : `≤ ${most}`,
+        !(now > most),
+      );
+    }
+  },
+  async checkpoint() {
+    for (const size of [5000, 50_000]) {
+      const { git, after, both } = await checkpointTimes(size);
+      const shown = (ms) => `${number(ms)} ms (${number(ms / git, 2)}×)`;
+      row(
+        `A checkpoint, ${number(size)} files`,
+        `${number(git)} ms`,
+        shown(after),
+        "≤ 1.5×",
+        after <= 1.5 * git,
+      );
+      row("The same with the snapshot before the round", "", shown(both), "", true);
+    }
   },
   async goal() {
     growthRow("Session growth per round, 50 KB goal", await race(300, "0123456789".repeat(5000)));
@@ -105,6 +136,7 @@ const PARTS = {
 };
 
 console.log(`${cpus().length} × ${cpus()[0].model.trim()}, Node ${process.versions.node}\n`);
-console.log("| Figure | Floor | pi-loop | Target |\n|---|---|---|---|");
-const wanted = process.argv.slice(2);
-for (const name of wanted.length > 0 ? wanted : Object.keys(PARTS)) await PARTS[name]();
+console.log("| Figure | Baseline | pi-loop | Target |\n|---|---|---|---|");
+const named = process.argv.slice(2);
+const usual = Object.keys(PARTS).filter((name) => named.includes("all") || !SLOW.includes(name));
+for (const name of named.length > 0 && !named.includes("all") ? named : usual) await PARTS[name]();

@@ -2,6 +2,7 @@ import { readFileSync } from "node:fs";
 import {
   assert,
   bash,
+  count,
   prefixBreaks,
   rounds,
   say,
@@ -15,7 +16,6 @@ import {
 import { heavy } from "../harness/wait.js";
 
 const longGoal = (name, size) => `${name} $& ${"0123456789".repeat(size / 10)} end of ${name}`;
-const count = (text, part) => text.split(part).length - 1;
 
 sideBySide("context", () => {
   for (const [length, goal] of [
@@ -43,7 +43,7 @@ sideBySide("context", () => {
   }
 
   const [alpha, beta] = [longGoal("alpha", 50_000), longGoal("beta", 1000)];
-  const act = () => tool("read", { path: "notes" });
+  const act = (n) => tool("read", { path: "notes", limit: n });
   scenario(
     "a 50 KB goal is stored and sent once in 100 rounds, and changing it keeps the prefix",
     { files: { notes: "x" }, script: rounds({ last: 100, act }) },

@@ -1,25 +1,20 @@
-import cases from "../fixtures/provider-errors.json" with { type: "json" };
 import {
   assert,
   assertWaited,
+  attention,
   bash,
+  compactions,
   fail,
-  HANG,
+  LISTENER,
   prefixBreaks,
+  REFUSAL,
   rounds,
   say,
   scenario,
   sideBySide,
-  SMALL_HISTORY,
   startPi,
   steps,
-  until,
 } from "../harness/scenario.js";
-
-const TOO_LONG = fail(400, "prompt is too long: 285744 tokens > 200000 maximum");
-const UNKNOWN_TO_PI = fail(500, "Context size has been exceeded.");
-const summaries = (box) => box.requests.filter(({ isSummary }) => isSummary);
-const compactions = (box) => box.entries().filter(({ type }) => type === "compaction");
 
 sideBySide("provider errors", () => {
   scenario(
@@ -86,92 +81,50 @@ sideBySide("provider errors", () => {
     },
   );
 
+  const limit = fail(429, "You have hit your usage limit. Try again in ~150 min.");
   scenario(
-    "each known error is compacted or retried, as its kind asks",
-    { settings: SMALL_HISTORY, script: steps() },
+    "a stated reset is waited for, and a long one calls the user once, with the clock time",
+    { extensions: LISTENER, script: steps(fail(429, "Please retry in 8s."), bash("true"), limit, limit) },
     async (box) => {
+      box.env.TZ = "UTC";
       const pi = await startPi(box);
-      for (const { status, text, kind } of cases.cases) {
-        const [sent, compacted] = [box.requests.length, summaries(box).length];
-        const history = [bash("seq 100"), say("One."), bash("seq 100"), say("Two.")];
-        box.model.script = steps(...history, fail(status, text));
-        await pi.type("/loop Work");
-        if (kind === "overflow") {
-          const after = await until(() => box.requests.slice(sent + 5).find(({ isSummary }) => !isSummary));
-          assert.ok(box.requests[sent + 5].isSummary, `never retried as is: ${text}`);
-          assert.match(after.text, /Summary of the work/, text);
-        } else {
-          await pi.shows(/↻/);
-          await pi.type("/loop");
-          assert.equal((await box.request(sent + 6)).round, box.requests[sent + 4].round, text);
-          assert.equal(summaries(box).length, compacted, text);
-        }
-        assert.match(await pi.command("/loop-off-now"), /you stopped it/, text);
-        await pi.idle();
-      }
+      await pi.type("/loop Work");
+      const third = await box.request(3);
+      assertWaited(box.requests[0], box.requests[1], 8);
+      const [, hour, minute] = /resume at .*?(\d\d):(\d\d)\. /.exec(await pi.notice(/^attention limit/));
+      const minutes = (hour * 60 + Number(minute) - third.at / 60_000) % 1440;
+      assert.ok(Math.abs(minutes + 1440 - 150) < 2 || Math.abs(minutes - 150) < 2, `${minutes}`);
+      await pi.shows(/↻ (?:900|8\d\d)s/);
+      await pi.type("/loop");
+      await box.request(4);
+      await box.staysQuiet(2);
+      assert.deepEqual(attention(pi), ["limit"]);
     },
   );
 
-  for (const [who, overflow] of [
-    ["Pi", TOO_LONG],
-    ["the loop", UNKNOWN_TO_PI],
+  for (const [name, error] of [
+    ["a refusal", REFUSAL],
+    ["an error inside the stream", fail(null, "No tool output found for function call call_1.")],
   ]) {
-    const history = () => [bash("seq 100"), say("One."), bash("seq 100"), say("Two.")];
+    const work = rounds({ last: 2, act: (n) => bash(n === 1 ? "echo $((660 + 6))" : "true") });
     scenario(
-      `an overflow that ${who} compacts breaks the prefix once, and one that returns stops the loop`,
+      `${name} that comes again is handed over under --unstick`,
       {
-        settings: SMALL_HISTORY,
-        script: steps(...history(), overflow, ...history(), ...Array(9).fill(overflow)),
+        script: (request) =>
+          request.messages.some(({ content }) => content === "666\n") && request.round === 2
+            ? error
+            : work(request),
       },
       async (box) => {
         const pi = await startPi(box);
-        await pi.type("/loop Work");
-        await pi.notice(/Run \/compact, then \/loop/);
-        const work = box.requests.filter(({ isSummary }) => !isSummary);
-        assert.equal(work.length, 11);
-        assert.equal(compactions(box).length, 2);
-        assert.equal(prefixBreaks(work), 2);
-        assert.ok(work[5].instructions.length <= 1 && work[5].text.includes("\nWork"));
-        assert.match(work[7].instruction, /without redoing finished work/);
-        assert.ok(summaries(box).every(({ text }) => !text.includes("most valuable")));
-        assert.equal(box.state().phase, "off");
-        await box.staysQuiet(2);
+        await pi.type("/loop Work --unstick");
+        await box.round(3);
+        assert.deepEqual(
+          box.requests.map(({ round }) => round),
+          [1, 1, 2, 2, 2, 2, 3],
+        );
+        assert.equal(compactions(box).length, 1);
       },
     );
   }
-
-  const work = rounds();
-  let summary = fail(429, "Too many requests");
-  let full = true;
-  scenario(
-    "a rate limit on the compaction is waited out; any other failure stops the loop",
-    {
-      settings: { compaction: { ...SMALL_HISTORY.compaction, enabled: false }, retry: { enabled: false } },
-      script: (request) => {
-        if (request.isSummary) return summary;
-        return (request.round === 3 && full) || request.round === 6 ? TOO_LONG : work(request);
-      },
-    },
-    async (box) => {
-      const pi = await startPi(box);
-      await pi.type("/loop Work");
-      await pi.shows(/↻/);
-      [summary, full] = [say("Summary."), false];
-      await until(() => compactions(box).length === 1 && (summary = fail(400, "No summary today")));
-      assert.match(await pi.notice(/Run \/compact/), /No summary today|Nothing to compact/);
-      assert.equal(box.state().iteration, 6);
-    },
-  );
-
-  const silent = { text: "", finish: "length", usage: { prompt_tokens: 128_000, completion_tokens: 0 } };
-  scenario(
-    "a full context that shows only as an empty reply is an overflow too",
-    { script: (request) => (request.isSummary ? HANG : silent) },
-    async (box) => {
-      const pi = await startPi(box);
-      await pi.type("/loop Work");
-      await pi.notice(/Run \/compact/);
-      assert.ok(box.requests.length <= 2);
-    },
-  );
 });

@@ -4,6 +4,7 @@ import { join } from "node:path";
 import {
   assert,
   bash,
+  compactions,
   fail,
   rounds,
   say,
@@ -16,8 +17,6 @@ import {
   write,
 } from "../harness/scenario.js";
 import { heavy } from "../harness/wait.js";
-
-const handovers = (box) => box.entries().filter(({ type }) => type === "compaction");
 
 sideBySide("handover", () => {
   let correct;
@@ -67,15 +66,15 @@ sideBySide("handover", () => {
         act: (n) => {
           rmSync(path, { recursive: true, force: true });
           forms[n - 1]();
-          return bash("true");
+          return bash(`echo ${n}`);
         },
         report: (n) => `${n} long `.repeat(5000),
       });
       const pi = await startPi(box);
       await pi.type(`/loop ${goal} --fresh --check "false"`);
       const last = await box.round(5);
-      assert.equal(handovers(box).length, 4);
-      assert.ok(handovers(box).every(({ summary }) => summary.length <= 24_000 + goal.length));
+      assert.equal(compactions(box).length, 4);
+      assert.ok(compactions(box).every(({ summary }) => summary.length <= 24_000 + goal.length));
       assert.match(last.text, /x the end/);
       assert.equal(last.text.split(goal).length, 2, "the goal stands once");
     },
@@ -98,12 +97,12 @@ sideBySide("handover", () => {
       async (box) => {
         const pi = await startPi(box);
         await pi.type("/loop Work --unstick");
-        await pi.notice(/Run \/compact/);
+        await pi.notice(/even a fresh context does not fit/);
         assert.deepEqual(
           box.requests.map(({ round }) => round),
           [1, 1, 1, 2, 2, 2],
         );
-        assert.equal(handovers(box).length, 3);
+        assert.equal(compactions(box).length, 3);
       },
     );
   }
@@ -125,7 +124,7 @@ sideBySide("handover", () => {
       await pi.type("/loop Work --unstick");
       await box.round(2);
       assert.equal(box.requests.filter(({ text }) => text.includes("POISON")).length, 2);
-      await until(() => handovers(box).length === 1);
+      await until(() => compactions(box).length === 1);
     },
   );
 });

@@ -1,6 +1,7 @@
 import {
   assert,
   bash,
+  count,
   fail,
   isRunning,
   print,
@@ -15,19 +16,21 @@ import {
 
 sideBySide("headless", () => {
   scenario(
-    "a limit exits 0, with a line of progress a round; JSON mode keeps stdout to JSON",
+    "a limit exits 0, with a line of progress a round; JSON mode streams the result",
     { script: rounds() },
     async (box) => {
       const { code, stdout, stderr } = await print(box, "--mode", "json", "/loop\nWork --max 2");
       assert.equal(code, 0);
-      assert.deepEqual(stderr.match(/^∞.*/gm), ["∞ loop #1/2 · 1 tool", "∞ loop #2/2 · 1 tool"]);
-      assert.ok(
-        stdout
-          .trim()
-          .split("\n")
-          .map(JSON.parse)
-          .some(({ type }) => type === "agent_settled"),
-      );
+      assert.deepEqual(stderr.replace(/\d+s,/g, "Ns,").match(/^∞.*/gm), [
+        "∞ loop #1/2 · 1 tool · took Ns, $0.20 · Did 1.",
+        "∞ loop #2/2 · 1 tool · took Ns, $0.20 · Did 2.",
+      ]);
+      const events = stdout.trim().split("\n").map(JSON.parse);
+      const results = events.filter(({ entry }) => entry?.customType === "pi-loop-result");
+      assert.equal(results.length, 1);
+      const { seconds, ...result } = results[0].entry.data;
+      assert.deepEqual(result, { reason: "rounds", met: false, rounds: 2, cost: 0.4 });
+      assert.equal(typeof seconds, "number");
     },
   );
 
@@ -60,7 +63,7 @@ sideBySide("headless", () => {
     async (box) => {
       const { code, stderr } = await print(box, "/loop Work");
       assert.equal(code, 1);
-      assert.match(stderr, /\/compact/);
+      assert.match(stderr, /even a fresh context does not fit/);
     },
   );
 
@@ -73,6 +76,21 @@ sideBySide("headless", () => {
       assert.match(stderr, /cannot be reached.*\n.*Invalid API key/);
     },
   );
+
+  for (const [status, text] of [
+    [400, "Your credit balance is too low."],
+    [402, "Payment required"],
+  ]) {
+    scenario(
+      `a ${status} for want of credit exits 1 after three tries`,
+      { script: () => fail(status, text) },
+      async (box) => {
+        const { code, stderr } = await print(box, "/loop Work");
+        assert.deepEqual([code, box.requests.length, box.state().phase], [1, 3, "running"]);
+        assert.ok(stderr.includes(text));
+      },
+    );
+  }
 
   for (const [name, start] of [
     ["a rate limit is waited out", [fail(429, "Slow down")]],
@@ -106,11 +124,28 @@ sideBySide("headless", () => {
       assert.ok(!isRunning(pid));
 
       box.model.script = rounds();
-      assert.equal((await print(box, "--continue", "/loop")).code, 0);
+      const { code, stderr } = await print(box, "--continue", "/loop");
+      assert.equal(code, 0);
+      assert.match(stderr, /^The loop is resumed, with 1 round and \$0\.40 so far/);
+      assert.deepEqual(stderr.match(/^∞ loop #\d/gm), ["∞ loop #2", "∞ loop #3"]);
       assert.deepEqual(
         box.requests.filter(({ afterTool }) => afterTool).map(({ round }) => round),
         [1, 2, 3],
       );
+
+      const status = await print(box, "--continue", "/loop status");
+      assert.deepEqual([status.code, status.stdout], [0, ""]);
+      assert.match(status.stderr, /Last stop +the --max limit/);
+    },
+  );
+
+  scenario(
+    "a round that lasts prints a line each minute",
+    { script: steps(bash("sleep 600")) },
+    async (box) => {
+      const run = await startPrint(box, "/loop Work");
+      await until(() => run.stderr.includes("round 1, 1m: bash sleep 600"), 90);
+      assert.equal(count(run.stderr, "sleep 600"), 1);
     },
   );
 });

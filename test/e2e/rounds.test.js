@@ -32,7 +32,7 @@ sideBySide("rounds", () => {
           say("May I go on?"),
           say(""),
           { text: "Half a sen", finish: "length", usage: { completion_tokens: 99_999 } },
-        ].flatMap((reply) => [bash("true"), reply]),
+        ].flatMap((reply, i) => [bash(`echo ${i}`), reply]),
       ),
     },
     async (box) => {

@@ -6,9 +6,11 @@ import {
   assertWaited,
   bash,
   CONTROLS,
+  count,
   fail,
   HANG,
   prefixBreaks,
+  print,
   rounds,
   say,
   scenario,
@@ -105,14 +107,29 @@ sideBySide("state", () => {
     await pi.type("/loop Work");
     await box.round(2);
     const [file] = box.sessionFiles();
-    const stored = box.state(file);
+    const stored = readFileSync(file, "utf8");
 
     const second = await startPi(box, "--continue");
     await second.notice(/another Pi is running it/);
-    assert.match(await second.command("/loop-off-now"), /already off/);
+    for (const command of [
+      "/loop",
+      "/loop Other",
+      "/loop --max 1",
+      "/loop pause",
+      "/loop-off",
+      "/loop-off-now",
+    ]) {
+      assert.match(await second.command(command), new RegExp(`process ${pi.pid}\\b`), command);
+    }
+    assert.match(
+      await second.command("/loop status"),
+      new RegExp(`running, in another Pi \\(process ${pi.pid}`),
+    );
+    const cron = await print(box, "--continue", "/loop");
+    assert.deepEqual([cron.code, count(cron.stderr, `process ${pi.pid}`), box.requests.length], [2, 1, 3]);
     await box.staysQuiet(2.5);
     await second.quit();
-    assert.deepEqual(box.state(file), stored);
+    assert.equal(readFileSync(file, "utf8"), stored);
 
     await pi.ask("clone");
     await pi.notice(/is a fork/);
@@ -134,16 +151,34 @@ sideBySide("state", () => {
   // This process is alive, but it was not born when the stored owner was.
   const owner = { session: "stored", pid: process.pid, birth: "1", since: Date.now() };
   scenario(
-    "damaged entries are skipped with a warning, and a reused pid holds nothing",
+    "after a record that cannot be read, only a new goal turns the loop on",
     { script: steps() },
     async (box) => {
-      const pi = await startPi(box, "--session", storeSession(box, [minimal, ...damaged, { owner }]));
-      await pi.notice(/skipped 6 state records/);
-      const { instruction, text } = await box.round(8);
-      assert.match(instruction, /The stored goal/);
-      assert.match(text, /An old question/);
+      const pi = await startPi(box);
+      for (const record of damaged) {
+        pi.notices.length = 0;
+        await pi.ask("switch_session", {
+          sessionPath: storeSession(box, [minimal, record, { iteration: 8 }]),
+        });
+        await pi.notice(/stays off until you give it a goal/);
+        assert.match(await pi.command("/loop"), /stays off until/);
+      }
+      await box.staysQuiet(2.5);
+      assert.equal(box.requests.length, 0);
+      await pi.type("/loop A new goal --max 5");
+      await box.round(9);
+      await pi.kill();
+      await startPi(box, "--session", box.sessionFiles().at(-1));
+      assert.match((await box.request(2)).instruction, /^Loop round 9\. Goal:\nA new goal/);
     },
   );
+
+  scenario("a minimal entry resumes, and a reused pid holds nothing", { script: steps() }, async (box) => {
+    await startPi(box, "--session", storeSession(box, [minimal, { owner }]));
+    const { instruction, text } = await box.round(8);
+    assert.match(instruction, /The stored goal/);
+    assert.match(text, /An old question/);
+  });
 
   scenario(
     "a restored 'stopping', or a loop whose goal is lost, is off",
@@ -180,7 +215,7 @@ sideBySide("state", () => {
       assert.match(work[0].text, /Use tabs[^]*Raise the project's score[^]*Score: 3 .* Best: 5[^]*too low/);
       assert.match(await pi.command("/loop status"), /Cost +\$1\.10\/\$9/);
       assert.ok(box.peek("session.jsonl").startsWith(stored));
-      assert.ok(!pi.notices.some((text) => text.includes("skipped")));
+      assert.ok(!pi.notices.some((text) => text.includes("damaged")));
     },
   );
 

@@ -8,6 +8,7 @@ import {
   sleep,
   steps,
 } from "../harness/scenario.js";
+import { PI } from "../harness/sandbox.js";
 import { startTerminal } from "../harness/terminal.js";
 
 sideBySide("the terminal UI", () => {
@@ -60,6 +61,26 @@ sideBySide("the terminal UI", () => {
       await terminal.type("/loop status");
       await terminal.shows(/Goal +Work\s+Options +--check "cat s" --max 50 --max-cost 5 --delay 10m/);
       assert.equal(box.requests.length, 2);
+    },
+  );
+
+  scenario(
+    "each check is a line that expands, stays out of the context, and is there on reopening",
+    { script: rounds() },
+    async (box) => {
+      let terminal = await startTerminal(box);
+      await terminal.type(
+        `/loop Work --max 2 --check 'echo detail $((LOOP_ROUND + 40)); echo SCORE: $LOOP_ROUND'`,
+      );
+      const screen = await terminal.shows(/--max limit[^]*^ 2 +\d+s +\$0\.20 +✓ +2\* +0 +Did 2\./m);
+      assert.match(screen, /∞ check ✓ exit 0 · score 2 \(\+1\)/);
+      assert.doesNotMatch(screen, /detail 42/);
+      assert.doesNotMatch(box.requests.at(-1).text, /∞ check/);
+      await terminal.close();
+      terminal = await startTerminal(box, { command: [PI, ...box.load, "--continue"] });
+      await terminal.shows(/∞ check ✓ exit 0 · score 2/);
+      await terminal.press("C-o");
+      await terminal.shows(/detail 42/);
     },
   );
 

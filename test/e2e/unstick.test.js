@@ -3,6 +3,7 @@ import {
   assertWaited,
   bash,
   fail,
+  forever,
   HANG,
   rounds,
   say,
@@ -17,10 +18,6 @@ import {
 const same = rounds({ act: () => bash("cat missing"), report: () => "It failed." });
 const byModel = (strong) => (request) => (request.model === "strong" ? strong : same)(request);
 const rescues = (box) => box.requests.filter(({ model }) => model === "strong");
-
-function* forever(text) {
-  for (;;) yield text;
-}
 
 sideBySide("getting unstuck", () => {
   scenario(
@@ -143,12 +140,70 @@ sideBySide("getting unstuck", () => {
     },
   );
 
+  const endlessFile = {
+    name: "write",
+    chunks: (function* () {
+      yield '{"path":"a","content":"';
+      yield* forever("G".repeat(1000));
+    })(),
+  };
+  scenario(
+    "a short unit without end is cut in text, thinking and arguments; a padded file is not",
+    {
+      script: steps(
+        ...[
+          { text: forever("!".repeat(100)) },
+          { thinking: forever("abc".repeat(33)) },
+          { text: forever("\n".repeat(100)) },
+          { text: forever("😀".repeat(50)) },
+          { tools: [endlessFile] },
+        ].flatMap((reply, i) => [
+          { ...reply, pace: 40 },
+          write(`padded-${i}`, " ".repeat(5000)),
+          say(`Wrote ${"abcde"[i]}.`),
+        ]),
+      ),
+    },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Work --unstick");
+      const last = await box.round(11, 90);
+      for (const n of [1, 3, 5, 7, 9]) {
+        const { chunksSent } = await box.round(n);
+        assert.ok(chunksSent >= 19 && chunksSent < 100, `round ${n}: ${chunksSent}`);
+        assert.match((await box.round(n + 1)).instruction, /repeated itself without end/);
+      }
+      assert.equal(box.peek("padded-4").length, 5000);
+      assert.doesNotMatch(JSON.stringify(last.messages), /!!!|abcabc|😀|GGG/);
+    },
+  );
+
+  scenario(
+    "the tree, not the text of a command, says whether a round changed a file",
+    {
+      files: { "step.sh": "echo x >> work.txt", "src/a": "format" },
+      script: rounds({
+        last: 6,
+        act: (n) => bash(n < 5 ? "sh step.sh" : "grep -rn format src > ../found"),
+        report: () => "The step is made.",
+      }),
+    },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Work --unstick");
+      const { instructions } = await box.round(7);
+      assert.deepEqual(
+        instructions.map((text) => text.includes("stuck")),
+        [false, false, false, false, false, true, true],
+      );
+    },
+  );
+
   scenario(
     "without the option, none of this happens",
     {
       script: rounds({
         last: 10,
-        act: () => bash("true"),
         report: () => `LOOP_DONE\n${"Go on. ".repeat(20)}`,
       }),
     },

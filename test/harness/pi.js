@@ -74,7 +74,10 @@ export async function startPiNow(box, ...args) {
   };
   pi.esc = () => pi.ask("abort");
   pi.notice = (pattern, seconds) => until(() => pi.notices.find((text) => pattern.test(text)), seconds);
-  pi.shows = (pattern) => until(() => pattern.test(pi.status ?? ""));
+  pi.shows = (pattern) =>
+    until(() => pattern.test(pi.status ?? "")).catch(() => {
+      throw new Error(`The status never showed ${pattern}: ${pi.status}\n${pi.notices.join("\n")}`);
+    });
   pi.idle = () => until(async () => !(await pi.ask("get_state")).isStreaming);
   pi.modelId = async () => (await pi.ask("get_state")).model.id;
   pi.quit = () => {

@@ -13,6 +13,12 @@ export function startTerminal(box, { command = [PI, ...box.load], ready = /worke
   const screen = () => tmux("capture-pane", "-p");
   const terminal = {
     screen,
+    close: () =>
+      tmux("kill-server").then(
+        () => sleep(300),
+        () => {},
+      ),
+    record: (file) => tmux("pipe-pane", `cat > ${file}`),
     press: (...keys) => tmux("send-keys", ...keys),
     keys: (text) => tmux("send-keys", "-l", "--", text),
     async type(text) {
@@ -28,12 +34,7 @@ export function startTerminal(box, { command = [PI, ...box.load], ready = /worke
       return text;
     },
   };
-  box.cleanups.push(() =>
-    tmux("kill-server").then(
-      () => sleep(300),
-      () => {},
-    ),
-  );
+  box.cleanups.push(terminal.close);
   return heavy(async () => {
     await tmux("new-session", "-d", "-x", "80", "-y", String(rows), ...command);
     await terminal.shows(ready);

@@ -1,0 +1,136 @@
+// What a round did is settled once: nothing that comes later changes it.
+import {
+  assert,
+  bash,
+  doing,
+  fail,
+  HANG,
+  held,
+  print,
+  rounds,
+  say,
+  scenario,
+  sideBySide,
+  startPi,
+  steps,
+  until,
+  write,
+} from "../harness/scenario.js";
+
+const rows = (box) => box.custom("pi-loop-state").flatMap(({ row }) => row ?? []);
+
+sideBySide("a round's outcome", () => {
+  scenario(
+    "the round that spends the last money is checked, however slow the check",
+    { script: doing("touch done") },
+    async (box) => {
+      const { code, stderr } = await print(
+        box,
+        `/loop Work --until-done --max-cost 0.1 --check "sleep 1; test -f done"`,
+      );
+      assert.deepEqual([code, box.requests.length], [0, 1], stderr);
+    },
+  );
+
+  const reply = held();
+  scenario(
+    "/loop-off has the last round checked",
+    { script: steps(bash("touch done"), reply) },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type(`/loop Work --until-done --check "sleep 1; test -f done"`);
+      await box.request(2);
+      await pi.type("/loop-off");
+      reply.release(say("Done."));
+      await pi.notice(/goal is met/);
+    },
+  );
+
+  const worker = steps(bash("true"), say("LOOP_DONE"), write("aside", "x"), say("An answer."));
+  const reviewer = steps(HANG, say("PASS"));
+  scenario(
+    "a question during the review loses no claim, and is not the round's work",
+    { script: (request) => (request.model === "judge" ? reviewer : worker)(request) },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Work --until-done --review judge");
+      await box.request(3);
+      await pi.type("A question");
+      await pi.notice(/goal is met/);
+      assert.deepEqual(
+        rows(box).map(({ report, files }) => [report, files]),
+        [["LOOP_DONE", undefined]],
+      );
+      assert.match(box.requests.at(-1).last, /final report\nLOOP_DONE/);
+    },
+  );
+
+  const busy = held();
+  scenario(
+    "under --fresh, round 1 sees the conversation of a busy Pi",
+    { script: steps(busy) },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("Make a plan");
+      await box.request(1);
+      await pi.type("/loop Carry it out --fresh");
+      busy.release(say("The plan is this."));
+      assert.match((await box.round(1)).text, /Make a plan\nThe plan is this/);
+    },
+  );
+
+  scenario(
+    "the note on a hung tool outlives a side conversation and a crash",
+    { script: steps(bash("sleep 600"), say("An answer.")) },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type(`/loop Work --step-timeout 1 --check "test $LOOP_ROUND = 0 -o -f go || sleep 600"`);
+      await pi.shows(/#1 checking/);
+      await pi.type("A question");
+      await box.request(2);
+      await pi.idle();
+      await pi.kill();
+      box.write({ go: "" });
+      await startPi(box, "--continue");
+      assert.match((await box.round(2)).instruction, /hung and was aborted/);
+    },
+  );
+
+  scenario(
+    "preparing ends with its run, however that ends",
+    { settings: { retry: { enabled: false } }, script: steps(HANG, fail(401, "No key")) },
+    async (box) => {
+      const pi = await startPi(box);
+      const ends = () => pi.notices.filter((text) => text.includes("--prepare ended")).length;
+      await pi.type("/loop Work --prepare");
+      await box.request(1);
+      await pi.esc();
+      await until(() => ends() === 1);
+      await pi.type("/loop Work --prepare");
+      await until(() => ends() === 2);
+      assert.match(await pi.command("/loop Work"), /The loop is on/);
+    },
+  );
+
+  const stuck = rounds({ last: 5, act: () => bash("false") });
+  scenario(
+    "a change of model keeps the thinking level, or sets the one named",
+    { reasoning: true, script: stuck },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.ask("set_thinking_level", { level: "low" });
+      await pi.type("/loop Work --model judge --rescue-model strong:high");
+      const used = async (n) => {
+        const { model, body } = await box.round(n);
+        return `${model}:${body.reasoning_effort}`;
+      };
+      assert.deepEqual(
+        [await used(1), await used(5), await used(6)],
+        ["judge:low", "strong:high", "judge:low"],
+      );
+      await pi.type("/loop-off-now");
+      await pi.type("/loop Work --model worker:minimal");
+      assert.equal(await used(7), "worker:minimal");
+    },
+  );
+});

@@ -1,0 +1,168 @@
+import { readFileSync, rmSync } from "node:fs";
+import { join } from "node:path";
+import {
+  assert,
+  assertWaited,
+  attention,
+  bash,
+  count,
+  doing,
+  LISTENER,
+  print,
+  rounds,
+  say,
+  scenario,
+  sideBySide,
+  sleep,
+  startPi,
+  startPrint,
+  steps,
+  until,
+} from "../harness/scenario.js";
+import { startTerminal } from "../harness/terminal.js";
+
+const WATCH = `/loop Keep it green --watch --check "echo >> ../checks; test ! -f red" --delay 0.3`;
+const checks = (box) => (box.peek("../checks") || "").length;
+async function moreChecks(box) {
+  const before = checks(box);
+  await until(() => checks(box) >= before + 3);
+}
+
+sideBySide("--watch", () => {
+  scenario(
+    "green costs no request and no entry; red gets rounds; a crash and a stop work",
+    { script: doing("true", "rm red") },
+    async (box) => {
+      let pi = await startPi(box);
+      assert.match(await pi.command("/loop Work --watch"), /needs --check/);
+      assert.match(await pi.command(`${WATCH} --until-done`), /does not go with --until-done/);
+      await pi.type(WATCH);
+      await pi.shows(/^∞ loop #0 watching ↻ 1s · check ✓/);
+      const stored = () => readFileSync(box.sessionFiles()[0], "utf8");
+      const before = stored();
+      await moreChecks(box);
+      assert.deepEqual([stored(), box.requests.length], [before, 0]);
+
+      box.write({ red: "" });
+      await pi.shows(/#2 watching/);
+      await pi.kill();
+      pi = await startPi(box, "--continue");
+      await moreChecks(box);
+      await pi.shows(/#2 watching/);
+      assert.equal(box.requests.length, 4);
+      assert.match(await pi.command("/loop-off"), /you stopped it/);
+    },
+  );
+
+  scenario(
+    "headless, it prints a line only when the state changes, and --max-time holds",
+    { script: doing("rm red") },
+    async (box) => {
+      const run = await startPrint(box, WATCH);
+      await moreChecks(box);
+      box.write({ red: "" });
+      await box.request(2);
+      await moreChecks(box);
+      assert.deepEqual(run.stderr.match(/^The check.*|^∞ loop #\d/gm), [
+        "The check passes: watching.",
+        "The check fails: working.",
+        "∞ loop #1",
+        "The check passes: watching.",
+      ]);
+      await run.kill("SIGTERM");
+      const { code, stderr } = await print(box, `/loop Watch --watch --check "true" --max-time 2s`);
+      assert.deepEqual([code, box.requests.length], [0, 2]);
+      assert.match(stderr, /--max-time limit/);
+    },
+  );
+
+  scenario(
+    "after a wait the check runs again, and that run is no round's score",
+    { files: { red: "" }, script: rounds() },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type(
+        `/loop Work --until-done --delay 4 --check 'echo >> n; echo SCORE: $(wc -l < n); test ! -f red'`,
+      );
+      assert.match((await box.round(2)).instruction, /> SCORE: 3\n\nScore: 2 /);
+      await pi.shows(/#2 ↻/);
+      rmSync(join(box.project, "red"));
+      await pi.notice(/goal is met/);
+      assert.equal(box.requests.length, 4);
+    },
+  );
+});
+
+sideBySide("the brake", () => {
+  scenario(
+    "a blocked model is slowed and the user is called once; a message ends the wait",
+    {
+      extensions: LISTENER,
+      script: rounds({ report: () => "LOOP_BLOCKED: not able to reach the database" }),
+    },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Work");
+      const fifth = await box.round(5);
+      assertWaited(box.requests[5], box.requests[6], 2);
+      assertWaited(box.requests[7], fifth, 4);
+      assert.match(fifth.instruction, /wait inside one shell command/);
+      await pi.shows(/#5 ↻ [67]s/);
+      assert.deepEqual(attention(pi), ["idle"]);
+      box.model.script = (request) =>
+        request.last === "It is up" ? say("Good.") : rounds({ last: 6 })(request);
+      const typed = { at: Date.now() };
+      await pi.type("It is up");
+      assertWaited(typed, await box.round(7), 0);
+    },
+  );
+
+  scenario(
+    "one call with one result 50 times ends the round",
+    { script: () => bash("true") },
+    async (box) => {
+      const { code } = await print(box, "/loop Work --max 2");
+      assert.deepEqual([code, box.requests.length], [0, 100]);
+      assert.match(box.requests[50].last, /^Loop round 2\.[^]*same call with the same result/);
+    },
+  );
+});
+
+sideBySide("calling the user", () => {
+  const gate = `export default (pi) => pi.on("tool_call", async (_event, ctx) =>
+    (await ctx.ui.confirm("Allow it?", "")) ? undefined : { block: true });`;
+  scenario(
+    "an open dialog is no hung tool, and calls the user after 30 s",
+    { extensions: { ...LISTENER, "gate.js": gate }, script: steps(bash("echo allowed"), say("One.")) },
+    async (box) => {
+      const pi = await startPi(box);
+      let dialog;
+      pi.onEvent = (event) =>
+        (dialog ??= event.method === "confirm" ? { id: event.id, at: Date.now() } : undefined);
+      await pi.type("/loop Work --step-timeout 3 --max 1");
+      await pi.shows(/waiting for you/);
+      await pi.notice(/^attention dialog: .*Allow it\?/, 60);
+      assertWaited(dialog, { at: Date.now() }, 29.5);
+      await sleep(1000);
+      void pi.send("extension_ui_response", { id: dialog.id, confirmed: true });
+      await pi.notice(/^attention ended/);
+      assert.deepEqual(attention(pi), ["dialog", "ended"]);
+      assert.equal(box.requests[1].last, "allowed\n");
+    },
+  );
+
+  scenario(
+    "the terminal gets one desktop notification, and print mode none",
+    { script: rounds() },
+    async (box) => {
+      const terminal = await startTerminal(box);
+      await terminal.record(join(box.root, "raw"));
+      await terminal.type("/loop Work --max 1");
+      await terminal.shows(/--max limit/);
+      const notification = "\x1b]777;notify;pi-loop;The loop is off: the --max limit was reached.\x07";
+      await until(() => count(box.peek("../raw") || "", notification) === 1);
+      const { stdout, stderr } = await print(box, "/loop Work --max 1");
+      assert.ok(!(stdout + stderr).includes("\x1b"));
+    },
+  );
+});
