@@ -2417,9 +2417,15 @@ function conversation(messages: Message[]): Message[] {
   return kept;
 }
 
+function summaryIn(messages: Message[]): Message | undefined {
+  const first = messages.find(({ role }) => role !== "system");
+  return first?.role === "compactionSummary" ? first : undefined;
+}
+
 /** Retires rounds up to `base`, and those that were over by the time of the last compaction. */
 function retire(messages: Message[], base: number): Message[] {
-  const cutAt = messages.find((message) => message.role === "compactionSummary")?.timestamp ?? 0;
+  const cutAt = summaryIn(messages)?.timestamp ?? 0;
+  if (cutAt === 0 && (messages.find(isInstruction)?.details?.round ?? 0) > base) return messages;
   const old = messages.filter((message) => message.timestamp < cutAt && message.role !== "system");
   const last = old.at(-1);
   const over = last?.role === "assistant" && last.stopReason !== "toolUse";
@@ -2443,12 +2449,14 @@ function supersede(messages: Message[]): Message[] {
     else unanswered = kept.push(message) - 1;
   }
   return kept.filter(
-    (message, i) => !isInstruction(message) || message.details || kept[i + 1]?.role !== "user",
+    (message, i) => kept[i + 1]?.role !== "user" || !isInstruction(message) || message.details,
   );
 }
 
 /** Puts the goal into a summary that lacks it, and a long goal into its first instruction. */
 function supplyGoal(messages: Message[], log: Pick<Log, "goals" | "state">): Message[] {
+  const long = log.goals.some(({ text }) => text.length > CHARS.shortGoal);
+  if (!long && log.state.goal.length <= CHARS.shortGoal && !summaryIn(messages)) return messages;
   let shown: string | undefined;
   return messages.map((message) => {
     if (message.role === "compactionSummary" && message.timestamp >= log.state.startedAt) {
@@ -2938,6 +2946,8 @@ class Repository {
   private readonly root: string;
   private readonly userIndex: string;
   private readonly index: string;
+  /** The chain's last commit and its tree. It is read again for each round. */
+  private tip?: string[];
 
   private constructor(ctx: Pi.ExtensionContext, root: string, gitFolder: string) {
     this.ctx = ctx;
@@ -2985,7 +2995,7 @@ class Repository {
     if (gone.length > 0) await this.git(["update-index", "--force-remove", "-z", "--stdin"], records(gone));
     if (present.length > 0)
       await this.git(["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], records(present));
-    return (await this.git(["write-tree"])).trim();
+    return (await this.git(["write-tree", "--missing-ok"])).trim();
   }
 
   /** Pathspecs are read from the project directory. The progress file is never part of a change. */
@@ -3014,15 +3024,15 @@ class Repository {
 
   /** Adds a tree to the chain, unless it is there last, and gives the chain's end. */
   async commit(chain: string, tree: string, message: string): Promise<string> {
-    const [tip = "", last] = (
-      await this.git(["for-each-ref", "--format=%(objectname) %(tree)", chain])
-    ).split(/\s/);
+    this.tip ??= (await this.git(["for-each-ref", "--format=%(objectname) %(tree)", chain])).split(/\s/);
+    const [tip = "", last] = this.tip;
     if (last === tree) return tip;
     const parent = tip ? ["-p", tip] : [];
     const commit = (
       await this.git(["commit-tree", "--no-gpg-sign", ...parent, tree], toBytes(`${message}\n`))
     ).trim();
-    await this.git(["update-ref", chain, commit, tip]);
+    await this.git(["update-ref", chain, commit]);
+    this.tip = [commit, tree];
     return commit;
   }
 
@@ -3059,6 +3069,7 @@ class Repository {
   }
 
   forget(): void {
+    this.tip = undefined;
     fs.rmSync(dirname(this.index), { recursive: true, force: true });
   }
 

@@ -9,7 +9,7 @@ import { floodMemory, freshSizes, median, race, resume } from "./measure.js";
 import { nights } from "./night.js";
 
 const GOAL = "Keep the notes in order";
-const SLOW = ["long", "fresh", "hostile"];
+const SLOW = ["long", "goal", "fresh", "hostile"];
 const GAP = { field: "gap", unit: "ms", most: 1.1 };
 const MEMORY = { field: "memory", unit: "MB", most: 1.1 };
 const number = (value, digits = 0) =>
@@ -63,7 +63,7 @@ const PARTS = {
   async short() {
     // Short races are noisy, so there are several.
     const races = [];
-    for (let i = 0; i < 5; i++) races.push(await race(300, GOAL));
+    for (let i = 0; i < 3; i++) races.push(await race(300, GOAL));
     raceRows("300 rounds", races);
   },
   async long() {
@@ -137,6 +137,8 @@ const PARTS = {
 
 console.log(`${cpus().length} × ${cpus()[0].model.trim()}, Node ${process.versions.node}\n`);
 console.log("| Figure | Baseline | pi-loop | Target |\n|---|---|---|---|");
+// Pi transpiles a changed extension on its first start, which takes memory that no later start needs.
+await race(1, GOAL);
 const named = process.argv.slice(2);
 const usual = Object.keys(PARTS).filter((name) => named.includes("all") || !SLOW.includes(name));
 for (const name of named.length > 0 && !named.includes("all") ? named : usual) await PARTS[name]();

@@ -1,10 +1,14 @@
 // What the user and the machine do to a running loop. Each fault takes the soak's shared state.
-import { appendFileSync } from "node:fs";
+import { appendFileSync, rmSync } from "node:fs";
+import { join } from "node:path";
+import { usersState } from "../../test/harness/git.js";
 import { startPi } from "../../test/harness/pi.js";
 import { sleep, until } from "../../test/harness/wait.js";
 import { PROVIDER_FAULTS } from "./world.js";
 
-const CHECK = `--check 'sleep 0.02; echo SCORE: $RANDOM; false'`;
+const CHECK = `--check 'sleep 0.02; echo SCORE: $(cat score); test -f ../green'`;
+/** The loop goes through these in turn. */
+export const OPTIONS = [`${CHECK} --keep-best`, `${CHECK} --keep-best=off`, "--check off"];
 
 /** A message that the user takes back with Esc or loses in a crash is not the loop's to deliver. */
 function heard({ world }) {
@@ -16,6 +20,11 @@ function heard({ world }) {
 /** Pi refuses a prompt during a compaction in RPC mode; the terminal UI would queue it. */
 function say({ pi }, message, streamingBehavior) {
   return until(async () => (await pi.send("prompt", { message, streamingBehavior })).success);
+}
+
+function settledDown({ world, waitFor }) {
+  const target = world.round + 2;
+  return waitFor(() => world.round >= target && world.unheard.size === 0);
 }
 
 async function crash(soak, damage) {
@@ -74,9 +83,42 @@ export const FAULTS = {
     soak.world.setGoal(goal);
     await soak.pi.type(`/loop ${goal}`);
   },
-  async "check on or off"(soak) {
-    soak.checked = !soak.checked;
-    await soak.pi.type(`/loop ${soak.checked ? CHECK : "--check off"}`);
+  async "other options"(soak) {
+    soak.options = (soak.options + 1) % OPTIONS.length;
+    await soak.pi.type(`/loop ${OPTIONS[soak.options]}`);
+  },
+  async "a blocked model"(soak) {
+    const { world } = soak;
+    await settledDown(soak);
+    world.blocked = 0;
+    await soak.waitFor(() => world.blocked >= 4);
+    world.blocked = undefined;
+    await settledDown(soak);
+  },
+  async "a green spell under --watch"(soak) {
+    const { world, box } = soak;
+    await heard(soak);
+    world.suspend();
+    box.write({ "../green": "" });
+    await soak.pi.type(`/loop ${CHECK} --watch --delay 0.2`);
+    await soak.pi.shows(/watching/);
+    await soak.pi.idle();
+    world.watching = true;
+    if (soak.random() < 0.5) await crash(soak);
+    world.suspend();
+    await sleep(3000);
+    world.watching = false;
+    world.dueIn(0.2);
+    rmSync(join(box.root, "green"));
+    await settledDown(soak);
+    await soak.pi.type(`/loop --watch=off --delay off ${OPTIONS[soak.options]}`);
+  },
+  "the user stages a file"(soak) {
+    const { box, git, world } = soak;
+    world.expect(usersState(git) === soak.usersState, "HEAD, the index or the stash changed");
+    box.write({ staged: `Edit ${++soak.serial}\n` });
+    git("add", "staged");
+    soak.usersState = usersState(git);
   },
   async reload(soak) {
     await heard(soak);

@@ -1,4 +1,4 @@
-// npm run soak -- [--seed N] [--rounds N] [--faults N] [--break gate|watchdog|restore]
+// npm run soak -- [--seed N] [--rounds N] [--faults N] [--break NAME]
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -8,9 +8,14 @@ import { runSoak } from "./soak.js";
 
 /** Edits to a copy of index.ts, to show that the soak can fail. */
 const BREAKS = {
-  gate: [/this\.job \|\| !this\.ctx\.isIdle\(\)|!this\.ctx\.isIdle\(\)(?=\) job\.controller)/g, "false"],
-  watchdog: [/\(\) => this\.ignite\("silence"\)/, "() => {}"],
-  restore: [/await started\.restore\(.*\);/, ""],
+  gate: [
+    / && ctx\.isIdle\(\);|(?<=signal\.aborted) \|\| !ctx\.isIdle\(\)/g,
+    (code) => (code.endsWith(";") ? ";" : ""),
+  ],
+  watchdog: [/(?<=watchdog: setInterval\(\(\) =>) void this\.wake\(\)/, " {}"],
+  restore: [/await commands\.open\(reason\);/, ""],
+  brake: [/const BRAKE = .*/, "const BRAKE = { first: 0, most: 0 };"],
+  chain: [/if \(tree && !found\.committed\) .*/, ""],
 };
 
 const { values } = parseArgs({
@@ -44,6 +49,9 @@ console.log(
   `Seed ${values.seed}: ${rounds} rounds, ${requests} requests, ${played.length} faults, ${seconds} s`,
 );
 console.log(
-  violations.length > 0 ? `FAILED\n${violations.slice(0, 10).join("\n")}` : "Every invariant held.",
+  violations.length > 0
+    ? `${values.break ? "The broken loop was caught" : "FAILED"}\n${violations.slice(0, 10).join("\n")}`
+    : "Every invariant held.",
 );
-process.exitCode = violations.length > 0 ? 1 : 0;
+// With --break it is the soak that is tested, and it passes by finding a violation.
+process.exitCode = violations.length > 0 === Boolean(values.break) ? 0 : 1;

@@ -1,9 +1,10 @@
 // One soak: a real Pi, seeded faults at random moments, and the invariants that must hold throughout.
 import { readdirSync, readlinkSync } from "node:fs";
+import { chainIn, commitAll, usersState } from "../../test/harness/git.js";
 import { CONTROLS, startPi, SWALLOW } from "../../test/harness/pi.js";
 import { createSandbox } from "../../test/harness/sandbox.js";
 import { sleep, until } from "../../test/harness/wait.js";
-import { FAULTS, SLOW } from "./faults.js";
+import { FAULTS, OPTIONS, SLOW } from "./faults.js";
 import { World } from "./world.js";
 
 /** The Lehmer generator of Park and Miller. */
@@ -46,26 +47,49 @@ function checkSession(box, world) {
   }
 }
 
+/** Under --keep-best each round writes a file of its own, which must be in the chain under that round's name. */
+function checkGit({ box, git, world, usersState: expected }) {
+  world.expect(usersState(git) === expected, "HEAD, the index or the stash changed");
+  const commits = git("log", "--format=%x00%s", "--name-only", chainIn(git)).split("\0");
+  const began = new Map();
+  let keepsBest = false;
+  for (const { customType, data, details } of box.entries(box.sessionFiles()[0])) {
+    if (data?.options) keepsBest = Boolean(data.options["keep-best"]);
+    if (customType === "pi-loop-tick")
+      began.set(details.round, keepsBest && (began.get(details.round) ?? true));
+    const { round, report } = data?.row ?? {};
+    if (!began.get(round) || !report || !world.wrote.has(round)) continue;
+    const saved = commits.some(
+      (text) => text.startsWith(`Round ${round}: `) && text.includes(`\nwork-${round}\n`),
+    );
+    world.expect(saved, `round ${round} is not in the chain`);
+  }
+}
+
 export async function runSoak({ seed, rounds, faults, extension, log }) {
   const random = seeded(seed);
   const world = new World(seeded(seed + 1));
   const box = await createSandbox((request) => world.answer(request), {
     keep: false,
     load: ["-e", extension],
-    files: { notes: "One line of notes.\n" },
+    files: { notes: "One line of notes.\n", score: "0\n" },
     extensions: { ...CONTROLS, ...SWALLOW },
     contextWindow: 32_000,
     settings: { compaction: { keepRecentTokens: 300, reserveTokens: 4000 } },
   });
   const failed = () => world.violations.length > 0;
   const waitFor = (probe) => until(() => failed() || probe(), 300);
-  const soak = { box, world, random, waitFor, serial: 0, pi: await startPi(box) };
+  const git = commitAll(box);
+  box.write({ notes: "Stashed.\n" });
+  git("stash");
+  const soak = { box, world, random, waitFor, git, usersState: usersState(git), serial: 0, options: 0 };
+  soak.pi = await startPi(box);
   const monitor = setInterval(() => failed() || world.checkAlive(), 250);
   const played = [];
   try {
     world.setGoal("The first goal");
     world.dueIn(0);
-    await soak.pi.type("/loop The first goal");
+    await soak.pi.type(`/loop The first goal ${OPTIONS[0]}`);
     await waitFor(() => world.round > 0);
     for (const name of deal(faults, random)) {
       // A third of the faults land in whatever the last one left behind: a wait, a restart, a restore.
@@ -86,6 +110,7 @@ export async function runSoak({ seed, rounds, faults, extension, log }) {
     await sleep(1500);
     world.expect(processesIn(box.project).length === 0, "a process was left behind");
     checkSession(box, world);
+    checkGit(soak);
     for (const error of box.errors) world.expect(false, `extension error: ${error}`);
   } catch (error) {
     world.expect(false, error.message);

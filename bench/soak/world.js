@@ -30,6 +30,12 @@ export class World {
   errorsInARow = 0;
   roundsSinceCompaction = 0;
   open = undefined;
+  /** While the model claims to be blocked: how many rounds it has, and the end of the brake's wait. */
+  blocked = undefined;
+  notBefore = 0;
+  watching = false;
+  /** The rounds that have written their file. */
+  wrote = new Set();
 
   constructor(random) {
     this.random = random;
@@ -61,6 +67,8 @@ export class World {
   watch(request) {
     this.requests++;
     this.expect(!this.stopped, "a request followed a stop");
+    this.expect(!this.watching, "a request was made while the watched check was green");
+    this.expect(request.isSummary || request.at >= this.notBefore - 50, "a blocked model was not slowed");
     this.due = { from: Date.now(), ms: 0 };
     if (request.isSummary) {
       this.roundsSinceCompaction = 0;
@@ -105,7 +113,26 @@ export class World {
     }
     this.errorsInARow = 0;
     await sleep(this.random() * 20);
-    if (request.afterTool) return say(`Round ${request.round} is done.`);
-    return this.random() < 0.2 ? bash("sleep 0.05") : tool("read", { path: "notes" });
+    if (request.afterTool) return this.report(request);
+    return this.act(request);
+  }
+
+  act({ round, instruction }) {
+    if (this.blocked === undefined && instruction?.includes("taken back."))
+      return bash(
+        `echo ${Math.floor(this.random() * 2 * round)} > score; echo ${this.requests} > work-${round}; echo wrote it`,
+      );
+    return this.random() < 0.2
+      ? bash(`sleep 0.05 # ${this.requests}`)
+      : tool("read", { path: "notes", limit: this.requests });
+  }
+
+  report({ round, last }) {
+    if (last.includes("wrote it")) this.wrote.add(round);
+    if (this.blocked === undefined || this.wrote.has(round)) return say(`Round ${round} is done.`);
+    const brake = ++this.blocked < 3 ? 0 : 2 ** (this.blocked - 2);
+    this.dueIn(brake);
+    this.notBefore = Date.now() + brake * 1000;
+    return say("LOOP_BLOCKED: the database is down.");
   }
 }
