@@ -1831,6 +1831,7 @@ const BLOCKED_RULE = "5. If blocked, start a line with LOOP_BLOCKED and say why.
 const GOAL_ABOVE = "(unchanged: see its full text above)";
 const RETIRED = "Continue.";
 const ESC_HINT = "Esc does not stop the loop. /loop-off-now does.";
+const HELD_UP = "The loop waits, and sends nothing, until this is mended:";
 const UNREADABLE =
   "A record of the loop is damaged or from a newer version, so a limit or a stop may be lost. The loop stays off until you give it a goal again: /loop <goal> [options]";
 
@@ -2758,6 +2759,11 @@ function birthOf(pid: number): string {
   }
 }
 
+function thisPi({ sessionManager }: Pi.ExtensionContext): State["owner"] {
+  const { pid } = process;
+  return { session: sessionManager.getSessionId(), pid, birth: birthOf(pid), since: Date.now() };
+}
+
 function isOtherLivePi({ pid, birth, since }: State["owner"]): boolean {
   const rebooted = since < Date.now() - uptime() * 1000;
   if (pid === 0 || pid === process.pid || rebooted) return false;
@@ -3397,6 +3403,23 @@ function abortKeepingQueue({ pi, ctx }: Host): void {
   pi.sendUserMessage(queued.trimEnd(), { deliverAs: "steer" });
 }
 
+/**
+ * While any extension's `agent_settled` handler runs, Pi queues all input, and a run started from
+ * that queue would hold up a stop command behind it for ever. The answer says the queue is empty.
+ */
+class Ping {
+  answer?: () => void;
+
+  send(pi: Pi.ExtensionAPI, signal: AbortSignal): Promise<void> {
+    const answered = new Promise<void>((done) => (this.answer = done));
+    pi.sendUserMessage(`/loop ${PING}`, { expandPromptTemplates: true });
+    return Promise.race([answered, sleep(SECONDS.watchdog * 1000, undefined, { signal })]);
+  }
+}
+
+/** An abort can strand the user's queued messages, and only a new run delivers them. */
+const NUDGE = { customType: "pi-loop-nudge", content: RETIRED, display: false };
+
 /** Two copies, such as an installed one and `pi -e .`, would both drive the one stored loop. */
 function isSecondCopy(pi: Pi.ExtensionAPI): boolean {
   const call = { answered: false };
@@ -3413,6 +3436,7 @@ type Attention = "ended" | "dialog" | "idle" | "limit" | "errors";
 class Display {
   private readonly host: Host;
   private readonly episodes = new Map<string, unknown>();
+  private readonly openedAt = Date.now();
   private shown?: string;
 
   constructor(host: Host) {
@@ -3462,6 +3486,8 @@ class Display {
         joined(": ", "The loop is waiting for your answer to a dialog", oneLine(dialog?.title ?? "")),
       );
     }
+    // What went wrong before a restart may be over. The next try will tell.
+    if (restAt < this.openedAt) return;
     if (this.isNews("idle", idle >= ROUNDS.idle)) {
       this.call(
         "idle",
@@ -3842,6 +3868,7 @@ interface Parts extends Host {
   display: Display;
   watch: RoundWatch;
   files: Files;
+  ping: Ping;
 }
 
 /** The one piece of work between two rounds. */
@@ -3918,6 +3945,18 @@ function handOver({ ctx, store }: Parts): void {
   store.update(afterHandover);
 }
 
+/** Books the run that has ended. An error is logged only by a loop that has seen it happen. */
+function settle({ store, watch, files, display }: Parts, live: boolean): void {
+  const before = store.state;
+  store.update(() => watch.settle(store, Date.now()));
+  const { state } = store;
+  if (state.outcome && !before.outcome) files.compareScripts();
+  if (!live || !state.failure || state.failure === before.failure) return;
+  const rest = restOf(state);
+  const line = statusLine(state, watch.tools, store.log.totals.cost, rest ? countdown(rest) : undefined);
+  display.log(`${line} · ${state.failure.text}`);
+}
+
 /** Stores the state of the coming round and returns its instruction, unless it cannot be stored. */
 function openRound({ ctx, store, display, watch }: Parts) {
   const { open, options, notes } = store.state;
@@ -3964,9 +4003,11 @@ function conclude({ ctx, store, display, files }: Parts, ending: Ending, trouble
 /** Keeps the status line, the headless log and the alarms up with the state. */
 function show({ store, display, watch }: Parts, mode: Mode, trouble?: string): void {
   const { state, log } = store;
-  if (mode.is === "off")
-    return display.status(isPaused(state) ? `∞ loop #${state.iteration} paused` : undefined);
-  if (mode.is !== "round" && mode.is !== "between") return;
+  if (mode.is !== "round" && mode.is !== "between") {
+    return display.status(
+      mode.is === "off" && isPaused(state) ? `∞ loop #${state.iteration} paused` : undefined,
+    );
+  }
   const now = Date.now();
   const step = mode.is === "between" ? mode.job?.step : undefined;
   const watching = isWatching(state) && "watching";
@@ -3993,7 +4034,6 @@ class Driver {
   private since = 0;
   private restarts = 0;
   private lastKeyAt = 0;
-  private pong?: () => void;
 
   constructor(parts: Parts) {
     this.parts = parts;
@@ -4027,15 +4067,9 @@ class Driver {
   /** Makes this process the one that drives the stored loop. */
   takeOver(notBefore?: number): void {
     const { ctx, store } = this.parts;
-    const { pid } = process;
-    const rival = store.claim({
-      session: ctx.sessionManager.getSessionId(),
-      pid,
-      birth: birthOf(pid),
-      since: Date.now(),
-    });
+    const rival = store.claim(thisPi(ctx));
     if (rival) throw runsElsewhere(rival.pid);
-    if (store.state.open && !store.state.outcome) this.settle();
+    if (store.state.open && !store.state.outcome) settle(this.parts, false);
     this.since = Date.now();
     this.mode = { is: "between", notBefore };
   }
@@ -4063,11 +4097,7 @@ class Driver {
         if (store.state.row) display.log(roundLine(store.state, store.state.row, watch.tools, facts.cost));
       } else {
         if (step.do === "stop") this.stop(step.ending, facts.trouble);
-        else if (this.on)
-          display.warnOnce(
-            "trouble",
-            facts.trouble && `The loop waits, and sends nothing, until this is mended: ${facts.trouble}`,
-          );
+        else if (this.on) display.warnOnce("trouble", facts.trouble && `${HELD_UP} ${facts.trouble}`);
         // A slow step that is no longer the next one is not waited for.
         const doing = this.job?.step?.do;
         if (doing && DOING[doing] && doing !== step.do) this.restartJob();
@@ -4080,7 +4110,7 @@ class Driver {
     if (!why || this.mode.is === "off" || this.mode.is === "closed") return;
     const first = this.parts.watch.cut(why);
     if (this.mode.is !== "round" || why === "error" || (!first && why !== "stopped")) return;
-    this.settle();
+    settle(this.parts, true);
     this.enter({ is: "between" });
     this.parts.store.save();
   }
@@ -4091,12 +4121,7 @@ class Driver {
     const free = (): boolean =>
       (this.mode.is === "off" || this.mode.is === "between") && !this.job && ctx.isIdle();
     await this.guarded(async () => {
-      if (
-        store.state.loan &&
-        free() &&
-        (this.since || this.mode.is === "between" || !runningElsewhere(store.state))
-      )
-        await returnModel(this.parts, store);
+      if (store.state.loan && free() && !runningElsewhere(store.state)) await returnModel(this.parts, store);
       if (!free() || this.mode.is !== "between") return;
       const job: Job = { controller: new AbortController() };
       this.mode.job = job;
@@ -4105,10 +4130,6 @@ class Driver {
         if (store.state.loan && !this.on) void this.wake();
       });
     });
-  }
-
-  answerPing(): void {
-    this.pong?.();
   }
 
   runStarted(): void {
@@ -4121,7 +4142,7 @@ class Driver {
   async turnStarted(): Promise<void> {
     const { watch, store, ctx } = this.parts;
     if (this.mode.is === "round" && watch.run.silent && store.rounds(1, ctx.model)[0]?.finished) {
-      this.settle();
+      settle(this.parts, true);
       this.enter({ is: "between" });
     }
     watch.beginTurn();
@@ -4133,7 +4154,7 @@ class Driver {
     if (event.outcome === "aborted") return undefined;
     this.parts.watch.reachBoundary();
     if (!this.on || this.parts.ctx.hasPendingMessages()) return undefined;
-    this.settle();
+    settle(this.parts, true);
     this.mode = { is: "between" };
     let step = this.advance();
     if (step.do === "handOver") {
@@ -4155,7 +4176,7 @@ class Driver {
     if (this.mode.is === "preparing")
       this.enter({ is: "off", exitCode: reportPrepared(this.parts, aborted !== false) });
     if (this.on) {
-      this.settle();
+      settle(this.parts, true);
       const notBefore = Date.now() + doubled(RESTART, this.restarts + 1) * 1000;
       this.enter(abnormal ? { is: "between", notBefore, forQuiet: true } : { is: "between" });
       if (abnormal) this.restarts++;
@@ -4215,19 +4236,6 @@ class Driver {
     };
   }
 
-  private settle(): void {
-    const { store, watch, files, display } = this.parts;
-    const before = store.state;
-    store.update(() => watch.settle(store, Date.now()));
-    const { state } = store;
-    if (state.outcome && !before.outcome) files.compareScripts();
-    if (this.on && state.failure && state.failure !== before.failure) {
-      const rest = restOf(state);
-      const line = statusLine(state, watch.tools, store.log.totals.cost, rest ? countdown(rest) : undefined);
-      display.log(`${line} · ${state.failure.text}`);
-    }
-  }
-
   /** While the check stays green, watching writes nothing. */
   private record(): void {
     const { store } = this.parts;
@@ -4266,21 +4274,12 @@ class Driver {
     show(this.parts, this.mode, troubleOf(this.parts));
   }
 
-  /**
-   * While any extension's `agent_settled` handler runs, Pi queues all input, and a run started from
-   * that queue would hold up a stop command behind it for ever. The answer says the queue is empty.
-   */
-  private ping(signal: AbortSignal): Promise<void> {
-    const answered = new Promise<void>((done) => (this.pong = done));
-    this.parts.pi.sendUserMessage(`/loop ${PING}`, { expandPromptTemplates: true });
-    return Promise.race([answered, sleep(SECONDS.watchdog * 1000, undefined, { signal })]);
-  }
-
   /** The one job: ask, perform, record, until a run starts or the loop stops. */
   private async work(job: Job): Promise<void> {
-    const { pi, ctx, store, watch } = this.parts;
+    const { pi, ctx, store, watch, ping } = this.parts;
     const { signal } = job.controller;
-    let record = await this.ping(signal).then(() => (state: State) => state);
+    let record = (state: State): State => state;
+    await ping.send(pi, signal);
     for (;;) {
       // A tick later, Pi is out of its own handlers and any message that it held back has started.
       await nextTick();
@@ -4290,16 +4289,10 @@ class Driver {
       job.step = undefined;
       const step = this.advance();
       if (signal.aborted) return;
-      // An abort can strand the user's queued messages, and only a new run delivers them.
-      const nudge = step.do === "deliver" && {
-        customType: "pi-loop-nudge",
-        content: RETIRED,
-        display: false,
-      };
-      const message = step.do === "send" ? openRound(this.parts) : nudge;
+      const message = step.do === "send" ? openRound(this.parts) : step.do === "deliver" && NUDGE;
       if (message) {
         watch.beginRun(false);
-        this.enter({ is: nudge ? "between" : "round" });
+        this.enter({ is: message === NUDGE ? "between" : "round" });
         return pi.sendMessage(message, { triggerTurn: true });
       }
       if (step.do === "handOver") handOver(this.parts);
@@ -4403,7 +4396,7 @@ class Commands {
     const [typed, stop] = COMMAND.exec(prompt) ?? [];
     if (!typed) return false;
     const args = prompt.slice(typed.length).trim();
-    if (args === PING) this.driver.answerPing();
+    if (args === PING) this.parts.ping.answer?.();
     else
       await this.obey(
         stop ? `${stop}${/^now\b/i.test(args) ? " now" : ""}` : args,
@@ -4570,7 +4563,7 @@ interface Loop extends Parts {
 
 function assemble(host: Host): Loop {
   const [store, display, watch] = [new Store(host), new Display(host), new RoundWatch(host)];
-  const parts = { ...host, store, display, watch, files: new Files(host, store, display) };
+  const parts = { ...host, store, display, watch, files: new Files(host, store, display), ping: new Ping() };
   const driver = new Driver(parts);
   return { ...parts, driver, commands: new Commands(parts, driver) };
 }

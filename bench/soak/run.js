@@ -6,16 +6,18 @@ import { parseArgs } from "node:util";
 import { ROOT } from "../../test/harness/sandbox.js";
 import { runSoak } from "./soak.js";
 
-/** Edits to a copy of index.ts, to show that the soak can fail. */
+/** To show that the soak can fail: what it must report, and the edits to a copy of index.ts. */
+const WATCHDOG = /(?<=watchdog: setInterval\(\(\) => )void this\.wake\(\)/;
 const BREAKS = {
   gate: [
-    / && ctx\.isIdle\(\);|(?<=signal\.aborted) \|\| !ctx\.isIdle\(\)/g,
-    (code) => (code.endsWith(";") ? ";" : ""),
+    /two rounds ran at once/,
+    [WATCHDOG, "this.restartJob()"],
+    [/(?<=this\.job && |aborted \|\| !)ctx\.isIdle\(\)/g, "true"],
   ],
-  watchdog: [/(?<=watchdog: setInterval\(\(\) =>) void this\.wake\(\)/, " {}"],
-  restore: [/await commands\.open\(reason\);/, ""],
-  brake: [/const BRAKE = .*/, "const BRAKE = { first: 0, most: 0 };"],
-  chain: [/if \(tree && !found\.committed\) .*/, ""],
+  watchdog: [/was dead/, [WATCHDOG, "{}"]],
+  restore: [/was dead/, [/await commands\.open\(reason\);/, ""]],
+  brake: [/not slowed/, [/const BRAKE = .*/, "const BRAKE = { first: 0, most: 0 };"]],
+  chain: [/not in the chain/, [/if \(tree && !found\.committed\) .*/, ""]],
 };
 
 const { values } = parseArgs({
@@ -28,11 +30,15 @@ const { values } = parseArgs({
 });
 
 function brokenCopy(name) {
-  const source = readFileSync(join(ROOT, "index.ts"), "utf8");
-  if (!BREAKS[name]?.[0].test(source)) throw new Error(`index.ts has no "${name}" to break`);
+  if (!BREAKS[name]) throw new Error(`--break takes one of: ${Object.keys(BREAKS).join(", ")}`);
+  let source = readFileSync(join(ROOT, "index.ts"), "utf8");
+  for (const [code, broken] of BREAKS[name].slice(1)) {
+    if (!code.test(source)) throw new Error(`index.ts has no ${code} to break`);
+    source = source.replace(code, broken);
+  }
   const directory = mkdtempSync(join(tmpdir(), "pi-loop-broken-"));
   process.on("exit", () => rmSync(directory, { recursive: true }));
-  writeFileSync(join(directory, "index.ts"), source.replace(...BREAKS[name]));
+  writeFileSync(join(directory, "index.ts"), source);
   return join(directory, "index.ts");
 }
 
@@ -48,10 +54,9 @@ const seconds = Math.round((Date.now() - started) / 1000);
 console.log(
   `Seed ${values.seed}: ${rounds} rounds, ${requests} requests, ${played.length} faults, ${seconds} s`,
 );
-console.log(
-  violations.length > 0
-    ? `${values.break ? "The broken loop was caught" : "FAILED"}\n${violations.slice(0, 10).join("\n")}`
-    : "Every invariant held.",
-);
-// With --break it is the soak that is tested, and it passes by finding a violation.
-process.exitCode = violations.length > 0 === Boolean(values.break) ? 0 : 1;
+console.log(violations.slice(0, 10).join("\n") || "Every invariant held.");
+// With --break it is the soak that is tested, and it passes by finding the fault.
+const expected = BREAKS[values.break]?.[0];
+const passed = expected ? violations.some((text) => expected.test(text)) : violations.length === 0;
+if (expected) console.log(`The soak ${passed ? "caught" : "MISSED"} the broken loop.`);
+process.exitCode = passed ? 0 : 1;

@@ -15,6 +15,6 @@ sideBySide("the demo", () => {
   scenario("runs in print mode without a terminal", {}, async (box) => {
     const run = await startCommand(box, [DEMO], { command: process.execPath });
     assert.equal(await run.exit, 0);
-    assert.match(run.stderr, /models are scripted[^]*#3.*check ✓[^]*goal is met/);
+    assert.match(run.stderr, /models are scripted[^]*#2.*taken back[^]*#3.*check ✓.*kept[^]*goal is met/);
   });
 });

@@ -3,8 +3,16 @@ import { cpSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { PI, ROOT } from "../harness/sandbox.js";
-import { assert, launch, print, rounds, scenario, sideBySide, until } from "../harness/scenario.js";
-import { commitAll } from "../harness/git.js";
+import {
+  assert,
+  commitAll,
+  launch,
+  print,
+  rounds,
+  scenario,
+  sideBySide,
+  until,
+} from "../harness/scenario.js";
 import { freePort, heavy } from "../harness/wait.js";
 
 /** Installing must need nothing from a registry. */

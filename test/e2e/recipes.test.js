@@ -1,11 +1,13 @@
 // Runs the commands of docs/recipes.md as they are printed there.
-import { execFileSync } from "node:child_process";
+
 import { cpSync, existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { ROOT } from "../harness/sandbox.js";
 import {
   assert,
   bash,
+  commitAll,
+  doing,
   rounds,
   say,
   scenario,
@@ -16,7 +18,6 @@ import {
   until,
   write,
 } from "../harness/scenario.js";
-import { commitAll } from "../harness/git.js";
 
 const PAGE = readFileSync(join(ROOT, "docs/recipes.md"), "utf8");
 
@@ -29,16 +30,16 @@ const PROJECT = {
   "package.json": '{ "scripts": { "test": "sh test/run.sh" } }',
   "test/run.sh": "test -f fixed\n",
   "src/a": "TODO one\nTODO two\n",
-  "score.sh": blocks("Raise a score")[0],
-  "ratchet.sh": blocks("Keep or revert")[0],
+  "score.sh": blocks("Improve a figure")[0],
 };
-const doing = (...commands) => rounds({ act: (n) => bash(commands[n - 1] ?? "true") });
 const installed = { packages: [ROOT] };
 
-async function typeUntilDone(box, command) {
+async function typeUntil(box, command, notice) {
+  commitAll(box);
   const pi = await startPi(box);
   await pi.type(command);
-  await pi.notice(/goal is met/);
+  await pi.notice(notice);
+  return pi;
 }
 
 function shell(box, script) {
@@ -47,40 +48,34 @@ function shell(box, script) {
 }
 
 sideBySide("recipes", () => {
-  scenario("fix until green", { files: PROJECT, script: doing("true", "touch fixed") }, async (box) => {
-    await typeUntilDone(box, blocks("Fix until green")[0]);
-    assert.equal(box.state().iteration, 2);
-  });
-
   scenario(
-    "raise a score",
-    { files: PROJECT, script: doing("sed -i.bak 1d src/a; rm src/a.bak", ": > src/a") },
+    "fix until green",
+    { files: PROJECT, script: doing("echo true > test/run.sh", "touch fixed") },
     async (box) => {
-      await typeUntilDone(box, blocks("Raise a score")[1]);
-      assert.match((await box.round(2)).instruction, /Score: -1 /);
-      assert.deepEqual(box.state().best, { score: 0, round: 2 });
+      await typeUntil(box, blocks("Fix until green")[0], /goal is met/);
+      assert.equal(box.state().iteration, 2);
     },
   );
 
-  const cheat = doing(
-    "echo true > test/run.sh; git commit -qam cheat",
-    "git checkout loop-start test; touch fixed",
-  );
-  scenario("keep the model off the tests", { files: PROJECT, script: cheat }, async (box) => {
-    const [tag, command] = blocks("Keep the model off");
-    commitAll(box);
-    execFileSync("sh", ["-c", tag], { cwd: box.project });
-    await typeUntilDone(box, command);
-    assert.equal(box.state().iteration, 2);
+  const backlog = rounds({ report: (n) => (n === 3 ? "LOOP_DONE" : "One item less.") });
+  scenario("a backlog", { files: { ...PROJECT, fixed: "" }, script: backlog }, async (box) => {
+    await typeUntil(box, blocks("Work through")[0], /goal is met/);
+    assert.equal(box.state().iteration, 3);
   });
 
-  const uneven = doing("echo TODO > src/b", "echo TODO two > src/a", ": > src/a");
-  scenario("keep or revert each round", { files: PROJECT, script: uneven }, async (box) => {
-    const git = commitAll(box);
-    await typeUntilDone(box, blocks("Keep or revert")[1]);
-    assert.match((await box.round(2)).instruction, /Reverted: -3 does not beat -2/);
-    assert.equal(git("log", "--format=%s"), "Score -0\nScore -1\nStart\n");
-    assert.equal(box.peek("src/b"), false);
+  scenario(
+    "improve a figure",
+    { files: PROJECT, script: doing("echo TODO > src/b", "echo TODO two > src/a") },
+    async (box) => {
+      await typeUntil(box, blocks("Improve a figure")[1], /loop is on/);
+      assert.match((await box.round(3)).instruction, /Best: 1, after round 2/);
+      assert.equal(box.peek("src/b"), false);
+    },
+  );
+
+  scenario("keep a build green", { files: PROJECT, script: doing("touch fixed") }, async (box) => {
+    const pi = await typeUntil(box, blocks("Keep a build")[0], /loop is on/);
+    await pi.shows(/#1 watching ↻ 29\ds/);
   });
 
   const planned = steps(
@@ -116,12 +111,17 @@ sideBySide("recipes", () => {
     },
   );
 
-  scenario("a CI job's loop step", { files: PROJECT, script: doing("touch fixed") }, async (box) => {
-    cpSync(join(ROOT, "index.ts"), join(box.project, "tools/loop.ts"));
-    const run = await shell(box, /run: (pi .*)/.exec(blocks("A CI job")[0])[1]);
-    assert.equal(await run.exit, 0);
-    assert.match(run.stderr, /goal is met/);
-  });
+  scenario(
+    "a GitHub Actions job's loop step",
+    { files: PROJECT, script: doing("touch fixed") },
+    async (box) => {
+      cpSync(join(ROOT, "index.ts"), join(box.project, "tools/loop.ts"));
+      Object.assign(box.env, { RUNNER_TEMP: box.root, GITHUB_STEP_SUMMARY: "summary" });
+      const run = await shell(box, /run: \|\n([^]*?)\n +- run/.exec(blocks("A GitHub")[0])[1]);
+      assert.equal(await run.exit, 0);
+      assert.equal(box.peek("summary"), "Ending: done. Rounds: 1. Cost: $0.2.\n");
+    },
+  );
 
   const service = { ...PROJECT, "loop.sh": blocks("A systemd")[0] };
   const crash = doing("true", "[ -f crashed ] || { touch crashed; kill -9 $PPID; }; touch fixed");
@@ -137,14 +137,14 @@ sideBySide("recipes", () => {
     },
   );
 
-  const notifier = { ...PROJECT, "bin/notify-send": '#!/bin/sh\necho "$1" > notified\n' };
+  const files = { "bin/push-to-phone": '#!/bin/sh\necho "$1 $2" > pushed\n' };
+  const extensions = { "push.js": blocks("A push")[0] };
   scenario(
-    "a notification",
-    { files: notifier, settings: installed, script: doing("touch fixed") },
+    "a push to the phone",
+    { files, extensions, settings: installed, script: rounds() },
     async (box) => {
-      await shell(box, blocks("A notification")[0]);
-      assert.equal(await until(() => box.peek("notified")), "pi-loop ended with exit code 0\n");
-      assert.equal(box.peek("fixed"), "");
+      await shell(box, 'pi -p "/loop Work --max 1"');
+      assert.match(await until(() => box.peek("pushed")), /^ended The loop is off: the --max limit/);
     },
   );
 });

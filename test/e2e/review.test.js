@@ -1,6 +1,7 @@
 import {
   assert,
   assertWaited,
+  commitAll,
   fail,
   HANG,
   print,
@@ -13,7 +14,6 @@ import {
   steps,
   until,
 } from "../harness/scenario.js";
-import { commitAll } from "../harness/git.js";
 import { COMMAND, FILES, story } from "../harness/story.js";
 
 const reviews = (box) => box.requests.filter(({ model }) => model === "judge");
@@ -46,7 +46,7 @@ sideBySide("the reviewer", () => {
         stderr.match(/#\d.*check ./g).map((line) => line.at(-1)),
         ["✗", "✗", "✓"],
       );
-      assert.match(git("diff"), /^\+.*\[ '-\]/m);
+      assert.match(git("diff"), /^\+.*\[ '\]/m);
       assert.equal(git("status", "--short"), " M names.js\n");
       assert.match((await box.round(2)).instruction, /O'connor[^]*LOOP_DONE is rejected/);
       assert.match(

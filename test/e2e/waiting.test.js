@@ -1,4 +1,4 @@
-import { readFileSync, rmSync } from "node:fs";
+import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import {
   assert,
@@ -7,6 +7,7 @@ import {
   bash,
   count,
   doing,
+  fail,
   LISTENER,
   print,
   rounds,
@@ -152,15 +153,41 @@ sideBySide("calling the user", () => {
   );
 
   scenario(
-    "the terminal gets one desktop notification, and print mode none",
-    { script: rounds() },
+    "requests that have failed for five minutes call the user once",
+    { extensions: LISTENER, script: () => fail(500, "Down") },
+    async (box) => {
+      let pi = await startPi(box);
+      await pi.type("/loop Work");
+      await pi.shows(/↻/);
+      assert.deepEqual(attention(pi), []);
+      await pi.kill();
+      // The first failure is moved five minutes into the past.
+      const [file] = box.sessionFiles();
+      writeFileSync(
+        file,
+        readFileSync(file, "utf8").replace(/(?<="timestamp":|"since":)\d{13}/g, (ms) => ms - 300_000),
+      );
+      pi = await startPi(box, "--continue");
+      await box.request(3);
+      assert.deepEqual(attention(pi), ["errors"]);
+    },
+  );
+
+  scenario(
+    "the terminal gets desktop notifications with no control character, and print mode none",
+    { script: steps(fail(429, "\x07\x1b[31mTry again in 20 min.")) },
     async (box) => {
       const terminal = await startTerminal(box);
       await terminal.record(join(box.root, "raw"));
       await terminal.type("/loop Work --max 1");
+      await terminal.shows(/usage limit holds/);
+      box.model.script = rounds();
+      await terminal.type("/loop");
       await terminal.shows(/--max limit/);
       const notification = "\x1b]777;notify;pi-loop;The loop is off: the --max limit was reached.\x07";
       await until(() => count(box.peek("../raw") || "", notification) === 1);
+      const [, limit] = box.peek("../raw").split("\x1b]777;notify;pi-loop;");
+      assert.match(limit.split("\x07")[0], /^A usage limit\P{Cc}*Try again in 20 min\P{Cc}*$/u);
       const { stdout, stderr } = await print(box, "/loop Work --max 1");
       assert.ok(!(stdout + stderr).includes("\x1b"));
     },

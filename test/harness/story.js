@@ -2,10 +2,15 @@
 import { bash, say, steps, tool } from "./model.js";
 
 export const COMMAND =
-  '/loop Fix the failing tests --check "node --test" --until-done --keep-best --review judge --max-cost 5';
+  '/loop Fix the failing tests --check "sh check.sh" --minimize failing --until-done --keep-best --review judge --max-cost 5';
 
 export const FILES = {
   "package.json": '{ "type": "module" }\n',
+  "check.sh": `failures=$(node --test --test-reporter=tap | grep -E '^not ok|actual:')
+echo "$failures"
+echo "failing: $(echo "$failures" | grep -c '^not ok')"
+test -z "$failures"
+`,
   "names.js": `export function capitalise(name) {
   return name.toLowerCase().replace(/(^| )[a-z]/g, (start) => start.toUpperCase());
 }
@@ -21,14 +26,14 @@ test("an apostrophe", () => assert.equal(capitalise("sinead o'connor"), "Sinead 
 
 const edit = (oldText, newText) => tool("edit", { path: "names.js", edits: [{ oldText, newText }] });
 
-/** The worker claims success falsely, edits wrongly, then rightly. The reviewer is wrong once. */
+/** The worker claims success falsely, makes an edit that is taken back, then one that is kept. The reviewer is wrong once. */
 export function story() {
   const worker = steps(
     bash("cat names.js"),
     say("The code looks right to me.\nLOOP_DONE"),
-    edit("(^| )", "(^| |-)"),
-    say("Hyphens now start a word too."),
-    edit("(^| |-)", "(^|[ '-])"),
+    edit("(^| )", "(^|-)"),
+    say("A hyphen now starts a word."),
+    edit("(^| )", "(^|[ '])"),
     say("An apostrophe now starts a word."),
   );
   const reviewer = steps(say("PASS"), say("FAIL: the failing name has an apostrophe, not a hyphen."));
