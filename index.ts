@@ -1997,7 +1997,10 @@ function scoreReport({ check, best, options }: State): string {
   return joined(" ", score, toBeat);
 }
 
-/** Notes come last, so that a retry which adds one still begins like the first try. */
+/**
+ * The rules follow the check's output: a small model that reads the output last talks about it and
+ * does not act. Notes come last, so that a retry which adds one still begins like the first try.
+ */
 export function instruction(state: State, room = 1): string {
   const { options, check } = state;
   const untilDone = `${endsOnClaim(options) ? CLAIMED_RULE : CHECKED_RULE}\n${BLOCKED_RULE}`;
@@ -2010,6 +2013,8 @@ export function instruction(state: State, room = 1): string {
   return joined(
     "\n\n",
     `Loop round ${state.iteration}. Goal:\n${state.goal.length > CHARS.shortGoal ? GOAL_ABOVE : state.goal}`,
+    options.check && check && checkReport(options.check, { ...check, output }),
+    scoreReport(state),
     `${RULES}\n${hasEnd(options) ? untilDone : watching || ENDLESS_RULES}`,
     options.file &&
       !state.notes.includes("noFile") &&
@@ -2018,8 +2023,6 @@ export function instruction(state: State, room = 1): string {
       `Keep ${PROGRESS_FILE} current, newest last: what is done, decided and next. It outlives your context.`,
     options.protect && `Do not change these paths: ${options.protect}`,
     options["keep-best"] && "Try one idea a round. A round that is no better than the best is taken back.",
-    options.check && check && checkReport(options.check, { ...check, output }),
-    scoreReport(state),
     ...notes,
   );
 }

@@ -9,11 +9,7 @@ import { freePort, until } from "../../test/harness/wait.js";
 export const CACHE = join(ROOT, ".real");
 export const WINDOW = 8192;
 /** The first that the hub gives is used. */
-export const HUB_MODELS = [
-  "Qwen/Qwen3-0.6B",
-  "HuggingFaceTB/SmolLM2-360M-Instruct",
-  "HuggingFaceTB/SmolLM2-135M-Instruct",
-];
+export const HUB_MODELS = ["Qwen/Qwen3-0.6B", "HuggingFaceTB/SmolLM2-135M-Instruct"];
 
 const run = (command, ...args) => execFileSync(command, args, { stdio: ["ignore", 2, 2] });
 
