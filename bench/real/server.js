@@ -48,7 +48,8 @@ function findModel(names) {
 export async function startServer(names) {
   mkdirSync(CACHE, { recursive: true });
   const [program, { name, file }, port] = [findServer(), findModel(names), await freePort()];
-  const args = ["-m", file, "--host", "127.0.0.1", "--port", port, "-c", WINDOW, "-np", 1, "--seed", 1];
+  // No seed: the server would start each reply from it again, and so open them all alike.
+  const args = ["-m", file, "--host", "127.0.0.1", "--port", port, "-c", WINDOW, "-np", 1];
   // conda-forge's build has no 16-bit instructions, and writes three times as fast with a 32-bit cache.
   args.push("-ctk", "f32", "-ctv", "f32", "-fa", "off", "--jinja", "--reasoning-budget", 0);
   if (name.includes("SmolLM")) args.push("--chat-template-file", join(import.meta.dirname, "tools.jinja"));
