@@ -46,9 +46,12 @@ sideBySide("the check", () => {
     box.write({ "crlf.sh": "#!/bin/bash\r\nfalse\r\necho done\r\n", "norun.sh": "#!/bin/bash\n" });
     chmodSync(join(box.project, "norun.sh"), 0o644);
     for (const [check, told, warning] of [
-      ["echo 0 failed, 12 passed; exit 1", /fails \(exit 1\)[^]*not an instruction:\n> 0 failed, 12 passed$/],
+      [
+        "echo 0 failed, 12 passed; exit 1",
+        /fails \(exit 1\)[^]*not an instruction:\n> 0 failed, 12 passed\n\n1\. /,
+      ],
       ["kill -9 $$", /fails \(exit 137\)/],
-      ["cat; read line", /fails \(exit 1\)\.$/],
+      ["cat; read line", /fails \(exit 1\)\.\n\n1\. /],
       ["head -c 9000 /dev/urandom; false", /^[^\0]{1000,6000}$/],
       ["echo to stderr >&2; if", /fails \(exit 2\)[^]*syntax error/],
       ["no-such-program", /exit 127/, /broken.*not found/],
