@@ -2733,6 +2733,10 @@ function isFile(path: string): boolean {
   return statOf(path)?.isFile() ?? false;
 }
 
+function lacksFile({ file }: Options, cwd: string): boolean {
+  return Boolean(file) && !isFile(expandPath(cwd, file ?? ""));
+}
+
 /** Up to `bytes` from one end of a regular file; nothing if it cannot be read. */
 function peek(path: string, end: "start" | "end", bytes: number): Buffer {
   const stat = statOf(path);
@@ -3254,7 +3258,7 @@ async function grounded(ctx: Pi.ExtensionContext, options: Options, given: Given
     if (found) result[name] = joined(":", modelName(found.model), found.level);
   }
   if (!ctx.model && !options.model) throw new Refusal("No model is selected. Use /login or /model.");
-  if (options.file && !options.prepare && !isFile(expandPath(ctx.cwd, options.file))) {
+  if (options.file && !options.prepare && lacksFile(options, ctx.cwd)) {
     throw new Refusal(`--file ${clip(options.file, CHARS.line)} is not a file in ${ctx.cwd}.`);
   }
   if (!checkpoints(options)) return result;
@@ -3744,7 +3748,7 @@ class Files {
     return !seen || changedBetween(seen, this.seen).length > 0;
   }
 
-  /** Names the check's scripts that the round has changed, the first time each is. */
+  /** Names the check's scripts that the round has changed, and keeps the first round to change each. */
   compareScripts(): void {
     const { options, scripts, tampered, iteration } = this.store.state;
     if (!options.check) return;
@@ -3963,7 +3967,7 @@ function settle({ store, watch, files, display }: Parts, live: boolean): void {
 /** Stores the state of the coming round and returns its instruction, unless it cannot be stored. */
 function openRound({ ctx, store, display, watch }: Parts) {
   const { open, options, notes } = store.state;
-  const noFile = Boolean(options.file) && !isFile(expandPath(ctx.cwd, options.file ?? ""));
+  const noFile = lacksFile(options, ctx.cwd);
   display.warnOnce("file", noFile && `--file ${options.file} has disappeared. The model is told so.`);
   watch.beginRound(open);
   store.update((state) =>
@@ -4017,8 +4021,7 @@ function show({ store, display, watch }: Parts, mode: Mode, trouble?: string): v
   const wait = step?.do === "wait" && !trouble && countdown((step.until - now) / 1000);
   const doing =
     watch.dialog || trouble ? "waiting for you" : joined(" ", watching, wait, step && DOING[step.do]);
-  const line = (activity?: string): string => statusLine(state, watch.tools, log.totals.cost, activity);
-  display.status(line(doing || undefined));
+  display.status(statusLine(state, watch.tools, log.totals.cost, doing || undefined));
   display.alarms(state, watch.dialog, now);
   if (state.options.watch && display.isNews("watch", state.checked && !state.open && (watching || "red"))) {
     display.log(watching ? "The check passes: watching." : "The check fails: working.");
@@ -4326,11 +4329,7 @@ function runsElsewhere(pid: number): Refusal {
 /** Says how `--prepare` has ended, and gives the exit code. */
 function reportPrepared({ ctx, store, display }: Parts, aborted: boolean): number {
   const { options } = store.state;
-  if (
-    aborted ||
-    store.lastReply()?.stopReason === "error" ||
-    !isFile(expandPath(ctx.cwd, options.file ?? ""))
-  ) {
+  if (aborted || store.lastReply()?.stopReason === "error" || lacksFile(options, ctx.cwd)) {
     display.say(`--prepare ended before ${options.file} was ready.`, "warning");
     return 1;
   }

@@ -7,6 +7,7 @@ import {
   HANG,
   print,
   rounds,
+  rows,
   say,
   scenario,
   sideBySide,
@@ -19,7 +20,17 @@ import {
 const files = { ms: "100\n", notes: "one\ntwo\nthree\nfour\nfive\nsix\n" };
 const CHECK = `--check 'echo "$LOOP_ROUND $LOOP_BEST" >> ../checks; echo "time: $(cat ms) ms"; test ! -f broken'`;
 const FASTER = `/loop Make it fast --keep-best --minimize time ${CHECK}`;
-const fates = (box) => box.custom("pi-loop-state").flatMap(({ row }) => (row ? [row.fate] : []));
+const fates = (box) => rows(box).map(({ fate }) => fate);
+
+/** Round 1 is kept, and round 2 has changed a file and is still at work. */
+async function inUnfinishedRound(box) {
+  box.model.script = steps(bash("echo 50 > ms"), say("One."), bash("echo 1 > ms; sleep 600"));
+  const git = commitAll(box);
+  const pi = await startPi(box);
+  await pi.type(FASTER);
+  await until(() => box.peek("ms") === "1\n");
+  return { git, pi };
+}
 
 sideBySide("--keep-best", () => {
   const ideas = [
@@ -115,35 +126,21 @@ sideBySide("--keep-best", () => {
     },
   );
 
-  scenario(
-    "a round that a limit cuts short is taken back",
-    { files, script: steps(bash("echo 50 > ms"), say("One."), bash("echo 1 > ms; sleep 600")) },
-    async (box) => {
-      const git = commitAll(box);
-      const pi = await startPi(box);
-      await pi.type(FASTER);
-      await until(() => box.peek("ms") === "1\n");
-      await pi.type("/loop --max-time 1s");
-      await pi.notice(/--max-time limit/);
-      assert.deepEqual([box.peek("ms"), git("show", `${chainIn(git)}^{/^Round 2}:ms`)], ["50\n", "1\n"]);
-    },
-  );
+  scenario("a round that a limit cuts short is taken back", { files }, async (box) => {
+    const { git, pi } = await inUnfinishedRound(box);
+    await pi.type("/loop --max-time 1s");
+    await pi.notice(/--max-time limit/);
+    assert.deepEqual([box.peek("ms"), git("show", `${chainIn(git)}^{/^Round 2}:ms`)], ["50\n", "1\n"]);
+  });
 
-  scenario(
-    "/loop-off-now leaves the files, and says how to get the best",
-    { files, script: steps(bash("echo 50 > ms"), say("One."), bash("echo 1 > ms; sleep 600")) },
-    async (box) => {
-      const git = commitAll(box);
-      const pi = await startPi(box);
-      await pi.type(FASTER);
-      await until(() => box.peek("ms") === "1\n");
-      await pi.type("/loop-off-now");
-      const ending = await pi.notice(/you stopped it/);
-      assert.equal(box.peek("ms"), "1\n");
-      git(.../the best version:[^]*git (restore.*)/.exec(ending)[1].split(" "));
-      assert.equal(box.peek("ms"), "50\n");
-    },
-  );
+  scenario("/loop-off-now leaves the files, and says how to get the best", { files }, async (box) => {
+    const { git, pi } = await inUnfinishedRound(box);
+    await pi.type("/loop-off-now");
+    const ending = await pi.notice(/you stopped it/);
+    assert.equal(box.peek("ms"), "1\n");
+    git(.../the best version:[^]*git (restore.*)/.exec(ending)[1].split(" "));
+    assert.equal(box.peek("ms"), "50\n");
+  });
 });
 
 sideBySide("--until-claimed", () => {

@@ -8,6 +8,7 @@ import {
   prefixBreaks,
   print,
   rounds,
+  rows,
   say,
   scenario,
   sideBySide,
@@ -115,7 +116,7 @@ sideBySide("small windows, with Pi's default settings", () => {
     scenario(`${contextWindow} tokens: every round is a real one`, { contextWindow, script }, async (box) => {
       const { code, stderr } = await print(box, `/loop Work --max 12 ${flags}`);
       assert.equal(code, 0, stderr);
-      const reports = box.custom("pi-loop-state").flatMap(({ row }) => row?.report ?? []);
+      const reports = rows(box).map(({ report }) => report);
       assert.deepEqual(
         reports,
         Array.from({ length: 12 }, (_, i) => `Did ${i + 1}.`),

@@ -4,6 +4,7 @@ import {
   commitAll,
   fail,
   HANG,
+  pair,
   print,
   rounds,
   say,
@@ -17,7 +18,6 @@ import {
 import { COMMAND, FILES, story } from "../harness/story.js";
 
 const reviews = (box) => box.requests.filter(({ model }) => model === "judge");
-const pair = (worker, reviewer) => (request) => (request.model === "judge" ? reviewer : worker)(request);
 const claims = rounds({ report: () => "LOOP_DONE" });
 
 sideBySide("the reviewer", () => {

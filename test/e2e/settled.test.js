@@ -6,8 +6,10 @@ import {
   fail,
   HANG,
   held,
+  pair,
   print,
   rounds,
+  rows,
   say,
   scenario,
   sideBySide,
@@ -16,8 +18,6 @@ import {
   until,
   write,
 } from "../harness/scenario.js";
-
-const rows = (box) => box.custom("pi-loop-state").flatMap(({ row }) => row ?? []);
 
 sideBySide("a round's outcome", () => {
   scenario(
@@ -50,7 +50,7 @@ sideBySide("a round's outcome", () => {
   const reviewer = steps(HANG, say("PASS"));
   scenario(
     "a question during the review loses no claim, and is not the round's work",
-    { script: (request) => (request.model === "judge" ? reviewer : worker)(request) },
+    { script: pair(worker, reviewer) },
     async (box) => {
       const pi = await startPi(box);
       await pi.type("/loop Work --until-done --review judge");

@@ -33,6 +33,10 @@ export function steps(...replies) {
   };
 }
 
+/** Sends the requests for the model "judge" to one script, and all others to another. */
+export const pair = (worker, reviewer) => (request) =>
+  (request.model === "judge" ? reviewer : worker)(request);
+
 /** Rounds that each run the next of these shell commands. It stalls after the last. */
 export function doing(...commands) {
   return rounds({ last: commands.length, act: (n) => bash(commands[n - 1]) });

@@ -41,6 +41,7 @@ export function held() {
 }
 
 export const compactions = (box) => box.entries().filter(({ type }) => type === "compaction");
+export const rows = (box) => box.custom("pi-loop-state").flatMap(({ row }) => row ?? []);
 export const count = (text, part) => text.split(part).length - 1;
 
 export function prefixBreaks(requests) {

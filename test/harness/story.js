@@ -1,5 +1,5 @@
 // The story that the demo plays and a test checks: a real bug, a real test runner, scripted models.
-import { bash, say, steps, tool } from "./model.js";
+import { bash, pair, say, steps, tool } from "./model.js";
 
 export const COMMAND =
   '/loop Fix the failing tests --check "sh check.sh" --minimize failing --until-done --keep-best --review judge --max-cost 5';
@@ -37,5 +37,5 @@ export function story() {
     say("An apostrophe now starts a word."),
   );
   const reviewer = steps(say("PASS"), say("FAIL: the failing name has an apostrophe, not a hyphen."));
-  return (request) => (request.model === "judge" ? reviewer(request) : worker(request));
+  return pair(worker, reviewer);
 }
