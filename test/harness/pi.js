@@ -2,7 +2,7 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { PI } from "./sandbox.js";
-import { heavy, until } from "./wait.js";
+import { heavy, START, until } from "./wait.js";
 
 export function launch(box, args, { command = PI, cwd = box.project } = {}) {
   const child = spawn(command, args, { cwd, env: box.env });
@@ -99,7 +99,7 @@ export function startCommand(box, args, options) {
     run.stdout = "";
     run.child.stdout.on("data", (text) => (run.stdout += text));
     run.child.stdin.end(options?.input);
-    await until(() => run.stderr || run.stdout || run.exited, 90);
+    await until(() => run.stderr || run.stdout || run.exited, START);
     return run;
   });
 }

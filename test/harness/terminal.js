@@ -3,7 +3,7 @@ import { execFile } from "node:child_process";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { PI } from "./sandbox.js";
-import { heavy, sleep, until } from "./wait.js";
+import { heavy, sleep, START, until } from "./wait.js";
 
 export function startTerminal(box, { command = [PI, ...box.load], ready = /worker/, rows = 50 } = {}) {
   const tmux = async (...args) => {
@@ -37,7 +37,7 @@ export function startTerminal(box, { command = [PI, ...box.load], ready = /worke
   box.cleanups.push(terminal.close);
   return heavy(async () => {
     await tmux("new-session", "-d", "-x", "80", "-y", String(rows), ...command);
-    await terminal.shows(ready);
+    await terminal.shows(ready, START);
     await sleep(300);
     return terminal;
   });

@@ -8,6 +8,9 @@ import { promisify } from "node:util";
 
 export { sleep };
 
+/** Seconds that Pi gets to start. The first start on a machine also transpiles the extension. */
+export const START = 120;
+
 /** Resolves with the first truthy result of `probe`. */
 export async function until(probe, seconds = 40) {
   const deadline = Date.now() + seconds * 1000;
