@@ -83,7 +83,7 @@ const CHARS = {
 
 /** Pi keeps `margin` of every window free, and its own prompt and tools take about `prompt`. */
 const TOKENS = { margin: 4096, prompt: 1600, fullSizeRoom: 26_000, realReply: 256 };
-const ROUNDS = { idle: 3, compared: 5, inHandover: 10, inTable: 10, barren: 8, penalised: 3 };
+const ROUNDS = { idle: 3, compared: 5, inHandover: 10, inTable: 10, barren: 8, penalised: 3, perEntry: 10 };
 const REPEATS = { word: 16, phrase: 8, sentence: 6, call: 10, callInARow: 50 };
 const TRIES = { headless: 3, handovers: 2, overflowsInARound: 3, cancelledCompactions: 3 };
 const SURVEY = { filesWithoutGit: 20_000, hashedBytes: 262_144, filesPerTick: 500 };
@@ -947,9 +947,9 @@ function readFailure(round: Round, { status, retryAt = 0, nearlyFull, now }: Evi
 
 // Rounds
 
-function roundNumber(entry: Pi.SessionEntry): number | undefined {
+function detailsOf(entry: Pi.SessionEntry): Partial<Details> | undefined {
   if (entry.type !== "custom_message" || entry.customType !== INSTRUCTION) return undefined;
-  return (entry.details as Partial<Details> | undefined)?.round;
+  return entry.details as Partial<Details> | undefined;
 }
 
 function isHandover(entry: Pi.SessionEntry): boolean {
@@ -1023,7 +1023,7 @@ export function readRounds(entries: Pi.SessionEntry[], contextWindow?: number, m
   const args = new Map<string, Call["args"]>();
   let clock = 0;
   for (const entry of entries) {
-    const number = roundNumber(entry);
+    const number = detailsOf(entry)?.round;
     if (number !== undefined) {
       clock = Date.parse(entry.timestamp);
       rounds.push(attempt(number, clock, rounds.at(-1)?.number === number ? rounds.pop() : undefined));
@@ -2377,10 +2377,13 @@ D is 90s, 10m, 1h30m or 2d. The value off clears an option.`;
 
 // ── Context ─────────────────────────────────────────────────────────────────────────────────────
 
-/** Stored with each instruction. `long` says that its text only refers to the goal. */
+/** Stored with each instruction. */
 interface Details {
   round: number;
+  /** Its text only refers to the goal. */
   long?: true;
+  /** What a state entry before it would have held. It is JSON, as Pi deep-copies this for every request. */
+  state?: string;
 }
 type Instruction = Extract<Message, { role: "custom" }> & { details?: Details };
 
@@ -2404,18 +2407,21 @@ function spelledOut(content: Instruction["content"], goal: string): string {
   return Ai.contentText(content).replace(GOAL_ABOVE, () => goal);
 }
 
+const NO_REPLY = { type: "text", text: "(no reply)" } as const;
+
+function isSubstance(block: Ai.AssistantMessage["content"][number]): boolean {
+  return block.type === "toolCall" || (block.type === "text" && block.text.trim() !== "");
+}
+
 /** Providers never see failed replies, and drop empty ones, which would leave two user turns. */
 function conversation(messages: Message[]): Message[] {
   const kept: Message[] = [];
   for (const message of messages) {
-    if (isOpener(message, kept.at(-1))) continue;
+    if (message.role === "user" && isOpener(message, kept.at(-1))) continue;
     if (message.role !== "assistant") kept.push(message);
     else if (message.stopReason !== "error" && message.stopReason !== "aborted") {
-      const empty = !message.content.some(
-        (block) => block.type === "toolCall" || (block.type === "text" && block.text.trim()),
-      );
-      const filler = { type: "text", text: "(no reply)" } as const;
-      kept.push(empty ? { ...message, content: [...message.content, filler] } : message);
+      const { content } = message;
+      kept.push(content.some(isSubstance) ? message : { ...message, content: [...content, NO_REPLY] });
     }
   }
   return kept;
@@ -2446,15 +2452,19 @@ function retire(messages: Message[], base: number): Message[] {
 function supersede(messages: Message[]): Message[] {
   const kept: Message[] = [];
   let unanswered = -1;
+  const endTurn = (): void => {
+    const retired = !(kept[unanswered] as Instruction).details;
+    if (retired && kept[unanswered + 1]?.role === "user") kept.splice(unanswered, 1);
+    unanswered = -1;
+  };
   for (const message of messages) {
-    if (message.role === "assistant") unanswered = -1;
+    if (unanswered >= 0 && message.role === "assistant") endTurn();
     if (!isInstruction(message)) kept.push(message);
     else if (unanswered >= 0) kept[unanswered] = message;
     else unanswered = kept.push(message) - 1;
   }
-  return kept.filter(
-    (message, i) => kept[i + 1]?.role !== "user" || !isInstruction(message) || message.details,
-  );
+  if (unanswered >= 0) endTurn();
+  return kept;
 }
 
 /** Puts the goal into a summary that lacks it, and a long goal into its first instruction. */
@@ -2518,6 +2528,14 @@ function isStateEntry(entry: Pi.SessionEntry): entry is Pi.CustomEntry {
   return entry.type === "custom" && entry.customType === STATE_ENTRY;
 }
 
+function fromJson(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
 function foldState(log: Log, data: unknown, at: number): void {
   if (!StateEntry.Check(data)) {
     log.skipped++;
@@ -2541,6 +2559,9 @@ function foldState(log: Log, data: unknown, at: number): void {
 
 export function fold(log: Log, entry: Pi.SessionEntry): void {
   if (isStateEntry(entry)) return foldState(log, entry.data, Date.parse(entry.timestamp));
+  const { round = 0, state } = detailsOf(entry) ?? {};
+  // A state entry that was written while the instruction was on its way holds all of this, or newer.
+  if (state && round > log.state.iteration) foldState(log, fromJson(state), Date.parse(entry.timestamp));
   const message = entry.type === "message" ? entry.message : undefined;
   if (message?.role === "user" || message?.role === "assistant") log.onDisk = true;
   const said = message?.role === "user" && Ai.contentText(message.content);
@@ -2574,6 +2595,14 @@ export function changes(before: State, after: State): Partial<State> | undefined
   }
   if (after.reviewedRound && changed.includes("reviewedRound")) changed.push("verdicts");
   return Object.fromEntries((["phase", "iteration", ...changed] as const).map((key) => [key, after[key]]));
+}
+
+/**
+ * Pi walks every entry several times a request, so in a long run most rounds store their change in the
+ * instruction. The others get a state entry, and whoever reads only those still sees the count move.
+ */
+function isEntryDue({ iteration, base }: State): boolean {
+  return iteration - base <= ROUNDS.perEntry || iteration % ROUNDS.perEntry === 0;
 }
 
 /** Owns the session's entries and their fold. `state` runs ahead of `log.state` until it is saved. */
@@ -2618,10 +2647,14 @@ class Store {
     this.state = change(this.state);
   }
 
+  unsaved(): Partial<State> | undefined {
+    return changes(this.current().state, this.state);
+  }
+
   /** Never throws: a stop must hold even when it cannot be saved. The next save makes up for it. */
   save(): void {
     this.writing(() => {
-      const change = changes(this.log.state, this.state);
+      const change = this.unsaved();
       // Nobody knows what an unreadable record changed, so the goal after it comes with the whole state.
       if (change) this.pi.appendEntry(STATE_ENTRY, this.log.doubt ? this.state : change);
     });
@@ -2659,7 +2692,7 @@ class Store {
   rounds(count: number, model?: Model): Round[] {
     const numbers = new Set<number>();
     const entries = this.latest((entry) => {
-      const number = roundNumber(entry);
+      const number = detailsOf(entry)?.round;
       return number === undefined || numbers.add(number).size <= count;
     });
     return readRounds(entries, model?.contextWindow, model?.maxTokens);
@@ -3965,7 +3998,7 @@ function settle({ store, watch, files, display }: Parts, live: boolean): void {
 }
 
 /** Stores the state of the coming round and returns its instruction, unless it cannot be stored. */
-function openRound({ ctx, store, display, watch }: Parts) {
+function openRound({ ctx, store, display, watch }: Parts, atBoundary = false) {
   const { open, options, notes } = store.state;
   const noFile = lacksFile(options, ctx.cwd);
   display.warnOnce("file", noFile && `--file ${options.file} has disappeared. The model is told so.`);
@@ -3973,11 +4006,12 @@ function openRound({ ctx, store, display, watch }: Parts) {
   store.update((state) =>
     noted(opened({ ...state, notes: notes.filter((note) => note !== "noFile") }), noFile && "noFile"),
   );
-  store.save();
-  if (store.fault) return undefined;
   const { state } = store;
   const details: Details = { round: state.iteration };
   if (state.goal.length > CHARS.shortGoal) details.long = true;
+  if (atBoundary && !open && !isEntryDue(state)) details.state = JSON.stringify(store.unsaved());
+  else store.save();
+  if (store.fault) return undefined;
   const content = instruction(state, roomFor(state, ctx.model?.contextWindow));
   return { customType: INSTRUCTION, content, display: true, details };
 }
@@ -4092,15 +4126,18 @@ class Driver {
 
   /** Takes the steps that need no waiting, and returns the first that does. */
   advance(asking = false): Step {
-    const { store, watch, display } = this.parts;
+    const { ctx, store, watch, display } = this.parts;
+    let facts = this.facts(asking);
     for (;;) {
-      const facts = this.facts(asking);
       const step = this.on ? next(store.state, facts) : ({ do: "work" } as const);
-      if (step.do === "cut") this.cut("stopped");
-      else if (step.do === "close") store.update(closed);
+      if (step.do === "cut") {
+        this.cut("stopped");
+        facts = this.facts(asking);
+      } else if (step.do === "close") store.update(closed);
       else if (step.do === "judge") {
         store.update((state) => judged(state, facts.now));
-        if (store.state.row) display.log(roundLine(store.state, store.state.row, watch.tools, facts.cost));
+        const { row } = store.state;
+        if (row && !ctx.hasUI) display.say(roundLine(store.state, row, watch.tools, facts.cost));
       } else {
         if (step.do === "stop") this.stop(step.ending, facts.trouble);
         else if (this.on) display.warnOnce("trouble", facts.trouble && `${HELD_UP} ${facts.trouble}`);
@@ -4167,7 +4204,7 @@ class Driver {
       handOver(this.parts);
       step = this.advance();
     }
-    const message = step.do === "send" && !this.parts.store.state.loan && openRound(this.parts);
+    const message = step.do === "send" && !this.parts.store.state.loan && openRound(this.parts, true);
     if (!message) return undefined;
     this.enter({ is: "round" });
     return { entries: [...event.entries, { type: "custom_message", ...message }], continue: true };
@@ -4348,15 +4385,16 @@ const COMMAND = /^\s*\/loop(?:-(off(?:-now)?))?(?!\S)/i;
 class Commands {
   private readonly parts: Parts;
   private readonly driver: Driver;
-  private readonly openedAt = Date.now();
+  private readonly openedAt: number;
   private queue: Promise<unknown> = Promise.resolve();
   private exitCode?: number;
   /** The prompt on Pi's command line, until it has come. Piped text and @files stand in front of it. */
   private firstPrompt?: string;
 
-  constructor(parts: Parts, driver: Driver) {
+  constructor(parts: Parts, driver: Driver, openedAt: number) {
     this.parts = parts;
     this.driver = driver;
+    this.openedAt = openedAt;
   }
 
   /** Decides what becomes of a stored loop as its session opens. When in doubt it stays off. */
@@ -4564,10 +4602,12 @@ interface Loop extends Parts {
 }
 
 function assemble(host: Host): Loop {
+  // Reading a long session counts towards the wait before its loop resumes.
+  const openedAt = Date.now();
   const [store, display, watch] = [new Store(host), new Display(host), new RoundWatch(host)];
   const parts = { ...host, store, display, watch, files: new Files(host, store, display), ping: new Ping() };
   const driver = new Driver(parts);
-  return { ...parts, driver, commands: new Commands(parts, driver) };
+  return { ...parts, driver, commands: new Commands(parts, driver, openedAt) };
 }
 
 function onReply({ driver, watch, store }: Loop, message: Message): Pi.MessageEndEventResult | undefined {
