@@ -9,6 +9,12 @@ import { until } from "../test/harness/wait.js";
 
 const FLOOR = join(import.meta.dirname, "floor.js");
 
+/**
+ * What the server reports for each message, about the true average. By size, retired instructions would
+ * let the loop fit more rounds between two compactions, and a race would compare different contexts.
+ */
+const TOKENS_A_MESSAGE = 53;
+
 const FILES = { notes: "One line of notes.\n", "PROGRESS.md": "Going well.\n" };
 /** No two rounds make the same call, or the loop would rightly slow down. */
 const readNotes = (round) => tool("read", { path: "notes", limit: round });
@@ -38,7 +44,7 @@ async function contestant(extension, goal) {
   async function answer(reply) {
     const before = waiting;
     arrival = Promise.withResolvers();
-    before.reply(reply);
+    before.reply({ ...reply, usage: { prompt_tokens: TOKENS_A_MESSAGE * before.request.messages.length } });
     waiting = await arrival.promise;
   }
 
@@ -51,7 +57,7 @@ async function contestant(extension, goal) {
       tally.compactions++;
       return;
     }
-    if (request.afterTool) tally.gaps.push(waiting.request.arrived - sent);
+    if (request.afterTool) tally.gaps[round] = waiting.request.arrived - sent;
     tally.requests++;
     if (extendsRequest(waiting.request, request)) tally.extending++;
     tally.instruction = Math.max(tally.instruction, Buffer.byteLength(waiting.request.instruction ?? ""));
@@ -75,15 +81,20 @@ export async function race(count, goal, keepSessionAs) {
   }
   const [floor, loop] = pair.map(({ pi, tally, bytes }, i) => ({
     ...tally,
-    gap: median(tally.gaps),
+    gap: median(tally.gaps.filter(Boolean)),
     memory: peakMegabytes(pi.pid),
     growth: (bytes() - before[i]) / count,
   }));
+  // The machine's speed drifts from second to second, so each gap is set against the floor's in the same round.
+  const ratios = {
+    gap: median(loop.gaps.map((gap, round) => gap / floor.gaps[round]).filter(Boolean)),
+    memory: loop.memory / floor.memory,
+  };
   loop.status = await statusTime(pair[1]);
   for (const { pi } of pair) await pi.kill();
   if (keepSessionAs) copyFileSync(pair[1].box.sessionFiles()[0], keepSessionAs);
   for (const { box } of pair) await box.close();
-  return { floor, loop };
+  return { floor, loop, ratios };
 }
 
 /** Milliseconds from starting Pi on a copy of `session` to its first request. The floor is prompted at once. */

@@ -22,7 +22,7 @@ function row(figure, floor, loop, target, met) {
 
 /** Shows the race with the median ratio and, of several races, the range of the ratios. */
 function ratioRow(figure, races, { field, unit, most }) {
-  const ratios = races.map(({ floor, loop }) => loop[field] / floor[field]);
+  const ratios = races.map((result) => result.ratios[field]);
   const ratio = median(ratios);
   const { floor, loop } = races[ratios.indexOf(ratio)];
   const [low, high] = [Math.min(...ratios), Math.max(...ratios)];
