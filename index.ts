@@ -2936,7 +2936,8 @@ async function runCheck(
 interface GitCall {
   cwd: string;
   index?: string;
-  input?: string;
+  /** Node takes milliseconds to start a process. With a promise, that overlaps the work on its input. */
+  input?: string | Promise<string>;
 }
 
 /** Input and output are latin1, which carries any file name unharmed. */
@@ -2958,11 +2959,13 @@ async function git(args: string[], { cwd, index, input = "" }: GitCall): Promise
     detached: process.platform !== "win32",
     signal: AbortSignal.timeout(SECONDS.git * 1000),
   });
-  child.stdin.on("error", () => {}).end(input, "latin1");
+  child.stdin.on("error", () => {});
+  const fed = Promise.resolve(input).then((text) => child.stdin.write(text, "latin1"));
   const [[code], output, errors] = await Promise.all([
     once(child, "close"),
     buffer(child.stdout),
     buffer(child.stderr),
+    fed.finally(() => child.stdin.end()),
   ]);
   if (code !== 0) throw new Error(`git ${args[0]}: ${oneLine(errors.toString())}`);
   return output.toString("latin1");
@@ -3013,34 +3016,16 @@ class Repository {
    * index and lists what git ignores; the later ones keep to that list, whatever .gitignore says by then.
    */
   async snapshot(first: boolean): Promise<string> {
-    const [list, isSession] = [`${this.index}.ignored`, sessionFiles(this.root, this.ctx)];
     if (first) this.forget();
     fs.rmSync(`${this.index}.lock`, { force: true });
     fs.mkdirSync(dirname(this.index), { recursive: true });
     // Git tells by the index's own time which entries it cannot trust.
     if (first && isFile(this.userIndex)) fs.cpSync(this.userIndex, this.index, { preserveTimestamps: true });
-    const options = ["-z", "-uall", "--ignored=matching", "--no-renames", "--ignore-submodules=all"];
-    const lines = fields(await this.git(["status", "--porcelain", ...options]));
-    const paths = (kinds: RegExp): string[] =>
-      lines.filter((line) => kinds.test(line)).map((line) => line.slice(3));
-    if (first) fs.writeFileSync(list, records(paths(/^!!/)), "latin1");
-    const ignored = new Set(fields(fs.readFileSync(list, "latin1")));
-    const wasIgnored = (path: string): boolean =>
-      ignored.has(path) ||
-      [...path.matchAll(/\//g)].some(({ index }) => ignored.has(path.slice(0, index + 1)));
-    // A path that ends in a slash is another repository.
-    const present = paths(/^.[^ D!]/).filter(
-      (path) => !path.endsWith("/") && !wasIgnored(path) && !isSession(path),
-    );
-    const tracked =
-      first && isSession(toBytes(relative(this.root, this.ctx.sessionManager.getSessionFile() ?? "")));
-    const gone = [
-      ...paths(/^.D/),
-      ...(tracked ? fields(await this.git(["ls-files", "-z"])).filter(isSession) : []),
-    ];
+    const status = this.status(first);
+    const input = status.then(({ present }) => records(present));
+    await this.git(["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], input);
+    const { gone } = await status;
     if (gone.length > 0) await this.git(["update-index", "--force-remove", "-z", "--stdin"], records(gone));
-    if (present.length > 0)
-      await this.git(["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], records(present));
     return (await this.git(["write-tree", "--missing-ok"])).trim();
   }
 
@@ -3119,7 +3104,32 @@ class Repository {
     fs.rmSync(dirname(this.index), { recursive: true, force: true });
   }
 
-  private git(args: string[], input?: string): Promise<string> {
+  /** The paths that the index must take in, and those that it must drop. */
+  private async status(first: boolean): Promise<{ present: string[]; gone: string[] }> {
+    const [list, isSession] = [`${this.index}.ignored`, sessionFiles(this.root, this.ctx)];
+    const options = ["-z", "-uall", "--ignored=matching", "--no-renames", "--ignore-submodules=all"];
+    const lines = fields(await this.git(["status", "--porcelain", ...options]));
+    const paths = (kinds: RegExp): string[] =>
+      lines.filter((line) => kinds.test(line)).map((line) => line.slice(3));
+    if (first) fs.writeFileSync(list, records(paths(/^!!/)), "latin1");
+    const ignored = new Set(fields(fs.readFileSync(list, "latin1")));
+    const wasIgnored = (path: string): boolean =>
+      ignored.has(path) ||
+      [...path.matchAll(/\//g)].some(({ index }) => ignored.has(path.slice(0, index + 1)));
+    // A path that ends in a slash is another repository.
+    const present = paths(/^.[^ D!]/).filter(
+      (path) => !path.endsWith("/") && !wasIgnored(path) && !isSession(path),
+    );
+    const tracked =
+      first && isSession(toBytes(relative(this.root, this.ctx.sessionManager.getSessionFile() ?? "")));
+    const gone = [
+      ...paths(/^.D/),
+      ...(tracked ? fields(await this.git(["ls-files", "-z"])).filter(isSession) : []),
+    ];
+    return { present, gone };
+  }
+
+  private git(args: string[], input?: GitCall["input"]): Promise<string> {
     return git(args, { cwd: this.root, index: this.index, input });
   }
 }
