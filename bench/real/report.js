@@ -1,4 +1,5 @@
 // Reads a real run's session: its figures, and whether it kept the contract.
+import { rowsIn } from "../../test/harness/entries.js";
 import { median } from "../measure.js";
 
 /** The exit code of each ending that a run with --until-done and limits may have. */
@@ -43,7 +44,7 @@ export function report(run, { entries, code, solved, faulted }, checksCache) {
   const [state, results] = [Object.assign({}, ...data("pi-loop-state")), data("pi-loop-result")];
   const { reason, rounds: count } = results.at(-1) ?? {};
   const { rounds, kept, comparable, mostFruitless } = readRequests(entries);
-  const rows = data("pi-loop-state").flatMap(({ row }) => row ?? []);
+  const rows = rowsIn(entries);
   const counts = {
     ...state.interventions,
     handover: entries.filter(({ type }) => type === "compaction").length,

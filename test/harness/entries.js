@@ -38,3 +38,7 @@ export function call(name, args, { text = "", time = 0, ...more } = {}) {
     message({ ...result, content: [{ type: "text", text }] }, time),
   ];
 }
+
+/** Each judged round's line of the table. A state entry or an instruction holds it. */
+export const rowsIn = (entries) =>
+  entries.flatMap(({ data, details }) => (details?.state ? JSON.parse(details.state) : data)?.row ?? []);

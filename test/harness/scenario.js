@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { describe, it } from "node:test";
+import { rowsIn } from "./entries.js";
 import { extendsRequest } from "./model.js";
 import { createSandbox } from "./sandbox.js";
 import { sleep, until } from "./wait.js";
@@ -41,7 +42,7 @@ export function held() {
 }
 
 export const compactions = (box) => box.entries().filter(({ type }) => type === "compaction");
-export const rows = (box) => box.custom("pi-loop-state").flatMap(({ row }) => row ?? []);
+export const rows = (box) => rowsIn(box.entries());
 export const count = (text, part) => text.split(part).length - 1;
 
 export function prefixBreaks(requests) {
