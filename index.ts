@@ -3059,10 +3059,10 @@ class Repository {
     const [tip = "", last] = this.tip;
     if (last === tree) return tip;
     const parent = tip ? ["-p", tip] : [];
-    const commit = (
-      await this.git(["commit-tree", "--no-gpg-sign", ...parent, tree], toBytes(`${message}\n`))
-    ).trim();
-    await this.git(["update-ref", chain, commit]);
+    const made = this.git(["commit-tree", "--no-gpg-sign", ...parent, tree], toBytes(`${message}\n`));
+    const order = made.then((line) => `update ${toBytes(chain)} ${line}`);
+    await this.git(["update-ref", "--stdin"], order);
+    const commit = (await made).trim();
     this.tip = [commit, tree];
     return commit;
   }
