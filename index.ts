@@ -775,7 +775,9 @@ export const INITIAL: State = {
 
 /** JSON has no `undefined`, and the state must come back from the session as it went in. */
 function defined<Fields extends object>(fields: Fields): Fields {
-  return Object.fromEntries(Object.entries(fields).filter(([, value]) => value !== undefined)) as Fields;
+  const kept = {} as Fields;
+  for (const key in fields) if (fields[key] !== undefined) kept[key] = fields[key];
+  return kept;
 }
 
 // ── Reading ─────────────────────────────────────────────────────────────────────────────────────
@@ -2698,6 +2700,11 @@ class Store {
     return readRounds(entries, model?.contextWindow, model?.maxTokens);
   }
 
+  endsWithInstruction(): boolean {
+    const last = this.session.getLeafEntry();
+    return Boolean(last && detailsOf(last));
+  }
+
   lastReply(): Ai.AssistantMessage | undefined {
     const isReply = (entry: Pi.SessionEntry) =>
       entry.type === "message" && entry.message.role === "assistant";
@@ -4199,7 +4206,8 @@ class Driver {
       this.enter({ is: "between" });
     }
     watch.beginTurn();
-    await this.catchUp(true);
+    // Right after an instruction, `next` has only just been asked, and nothing has been spent since.
+    if (this.mode.is !== "round" || !store.endsWithInstruction()) await this.catchUp(true);
   }
 
   /** Never waits here: Esc and quitting would wait too. Anything slow is left to the job. */
@@ -4216,7 +4224,8 @@ class Driver {
     }
     const message = step.do === "send" && !this.parts.store.state.loan && openRound(this.parts, true);
     if (!message) return undefined;
-    this.enter({ is: "round" });
+    // The request does not wait for the status line, which follows with the response or the next heartbeat.
+    this.mode = { is: "round" };
     return { entries: [...event.entries, { type: "custom_message", ...message }], continue: true };
   }
 
@@ -4668,7 +4677,10 @@ function hookRuns(pi: Pi.ExtensionAPI, loop: Loop): void {
     messages: shapeContext(messages, driver.on ? store.log : undefined),
   }));
   pi.on("before_provider_request", ({ payload }) => penalised(loop, payload));
-  pi.on("after_provider_response", (event) => watch.responded(event));
+  pi.on("after_provider_response", (event) => {
+    watch.responded(event);
+    if (inRound()) show(loop, driver.mode);
+  });
   pi.on("provider_stream_event", ({ data }) => watch.rawEvent(data));
   pi.on("message_update", (event) =>
     driver.cut(unsticking() ? watch.streamed(event.assistantMessageEvent) : undefined),
