@@ -8,7 +8,7 @@ import { commitAll } from "../test/harness/git.js";
 import { sleep } from "../test/harness/wait.js";
 import { median, timed } from "./measure.js";
 
-const [CHANGED, FOLDERS, ROUNDS] = [10, 100, 15];
+const [CHANGED, FOLDERS, ROUNDS] = [10, 100, 45];
 const CHAIN = "refs/pi-loop/bench";
 const sessionManager = { getSessionId: () => "bench", getSessionFile: () => undefined };
 

@@ -63,7 +63,7 @@ const PARTS = {
   async short() {
     // Short races are noisy, so there are several.
     const races = [];
-    for (let i = 0; i < 3; i++) races.push(await race(300, GOAL));
+    for (let i = 0; i < 5; i++) races.push(await race(300, GOAL));
     raceRows("300 rounds", races);
   },
   async long() {
