@@ -1,4 +1,4 @@
-"""Fetches a Llama or Qwen3 model from the model hub and writes it as 8-bit GGUF.
+"""Fetches SmolLM3 from the model hub and writes it as 16-bit GGUF.
 
 Usage: convert.py MODEL OUTPUT
 """
@@ -14,12 +14,11 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors import deserialize
 
-# By `model_type`: the architecture, and llama.cpp's name for the pre-tokenizer.
-FAMILIES = {"llama": (gguf.MODEL_ARCH.LLAMA, "smollm"), "qwen3": (gguf.MODEL_ARCH.QWEN3, "qwen2")}
+ARCHITECTURE = gguf.MODEL_ARCH.SMOLLM3
 
 
 def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    head_size = config["hidden_size"] // config["num_attention_heads"]
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_block_count(config["num_hidden_layers"])
@@ -32,7 +31,7 @@ def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, splitter: str) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     tokens = [(f"[PAD{number}]", gguf.TokenType.UNUSED) for number in range(size)]
     for text, number in tokenizer["model"]["vocab"].items():
@@ -41,7 +40,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, splitter: s
         kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
         tokens[added["id"]] = (added["content"], kind)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(splitter)
+    writer.add_tokenizer_pre("smaug-bpe")
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
@@ -49,38 +48,34 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int, splitter: s
 
 def weights(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
     """NumPy has no bfloat16, which is the upper half of a float32."""
-    for name, tensor in deserialize((folder / "model.safetensors").read_bytes()):
-        if tensor["dtype"] != "BF16":
-            raise SystemExit(f"{name} is {tensor['dtype']}, and only BF16 is read.")
-        bits = np.frombuffer(tensor["data"], dtype=np.uint16).astype(np.uint32) << 16
-        yield name, bits.view(np.float32).reshape(tensor["shape"])
+    for shard in sorted(folder.glob("*.safetensors")):
+        for name, tensor in deserialize(shard.read_bytes()):
+            if tensor["dtype"] != "BF16":
+                raise SystemExit(f"{name} is {tensor['dtype']}, and only BF16 is read.")
+            bits = np.frombuffer(tensor["data"], dtype=np.uint16).astype(np.uint32) << 16
+            yield name, bits.view(np.float32).reshape(tensor["shape"])
 
 
 def interleaved(rows: np.ndarray, heads: int) -> np.ndarray:
-    """For Llama, llama.cpp rotates neighbouring rows of a head, not its two halves."""
+    """llama.cpp rotates neighbouring rows of a head, not its two halves."""
     return rows.reshape(heads, 2, -1, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
 
 def convert(model: str, output: str) -> None:
     folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    architecture, splitter = FAMILIES[config["model_type"]]
-    writer = gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[architecture])
+    writer = gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[ARCHITECTURE])
     add_shape(writer, config)
-    add_vocabulary(writer, folder, config["vocab_size"], splitter)
+    add_vocabulary(writer, folder, config["vocab_size"])
 
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(ARCHITECTURE, config["num_hidden_layers"])
     rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    eight_bit = gguf.GGMLQuantizationType.Q8_0
     for name, values in weights(folder):
         heads = rotated.get(name.split(".")[-2])
-        if heads and architecture == gguf.MODEL_ARCH.LLAMA:
+        if heads:
             values = interleaved(values, heads)
         target = names.get_name(name, try_suffixes=[".weight"])
-        if values.ndim == 1:
-            writer.add_tensor(target, values)
-        else:
-            writer.add_tensor(target, gguf.quantize(values, eight_bit), raw_dtype=eight_bit)
+        writer.add_tensor(target, values if values.ndim == 1 else values.astype(np.float16))
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,32 +1,38 @@
-// Loops the installed package on a real model, and fails if a run breaks the contract.
-// npm run bench:real -- [--hub-model NAME] [--model provider/id [--max-cost USD]] [NUMBER OF A RUN …]
+// Runs the installed package on a real model, and compares it with Pi alone. Finished runs are not repeated.
+// npm run bench:real -- [--model provider/id [--max-cost USD]] [--out FOLDER] [TASK/WAY …]
 import { execFileSync, spawnSync } from "node:child_process";
-import { mkdirSync, readdirSync, rmSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
+import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { join, resolve } from "node:path";
 import { parseArgs } from "node:util";
+import { commitAll } from "../../test/harness/git.js";
 import { launch } from "../../test/harness/pi.js";
 import { createSandbox, PI, ROOT } from "../../test/harness/sandbox.js";
-import { commitAll } from "../../test/harness/git.js";
-import { sleep, until } from "../../test/harness/wait.js";
-import { HEADER, report } from "./report.js";
-import { CACHE, HUB_MODELS, startServer, WINDOW } from "./server.js";
-import { RUNS, TASKS } from "./tasks.js";
+import { sleep } from "../../test/harness/wait.js";
+import { figuresOf, tables } from "./report.js";
+import { CACHE, HUB_MODEL, startServer, WINDOW } from "./server.js";
+import { CHECK, RUNS, TASKS, WAYS } from "./tasks.js";
 
-const LIMITS = "--max 10 --max-time 150s";
-const REPLY_TOKENS = 160;
+const LIMITS = { rounds: 3, seconds: 300, replyTokens: 200 };
+/** The model reads slowly, so Pi gets few tools, and the model's own short system prompt. */
+const SYSTEM_PROMPT = "You are a helpful AI assistant named SmolLM, trained by Hugging Face.";
+const LOCAL = ["--model", "local/real", "--tools", "read,write,bash", "--system-prompt", SYSTEM_PROMPT];
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
     model: { type: "string" },
     "max-cost": { type: "string", default: "0.25" },
-    "hub-model": { type: "string" },
+    out: { type: "string" },
   },
 });
-const runs = [...RUNS.entries()].filter(
-  ([i, { local }]) =>
-    !(local && values.model) && (positionals.length === 0 || positionals.includes(`${i + 1}`)),
-);
+const out = resolve(values.out ?? join(CACHE, "results", values.model ?? HUB_MODEL));
+const resultFile = (name) => join(out, name, "result.json");
+const names = positionals.length > 0 ? positionals : RUNS;
+for (const name of names) {
+  const [task, way] = name.split("/");
+  if (!(task in TASKS && way in WAYS)) throw new Error(`${name} is no run. They are like ${RUNS[0]}.`);
+}
+const pending = names.filter((name) => !existsSync(resultFile(name)));
 
 function install(box) {
   const options = { env: box.env, encoding: "utf8" };
@@ -39,82 +45,76 @@ function install(box) {
   });
 }
 
-function declareModel(box, { api = "openai-completions", window = WINDOW }) {
-  const baseUrl = api === "anthropic-messages" ? server.url : `${server.url}/v1`;
-  const models = [{ id: "real", contextWindow: window, maxTokens: REPLY_TOKENS }];
-  writeFileSync(
-    join(box.home, "models.json"),
-    JSON.stringify({ providers: { local: { api, baseUrl, apiKey: "none", models } } }),
-  );
+function declareModel(box, url, strict) {
+  const samplingParams = { chat_template_kwargs: { strict } };
+  const models = [{ id: "real", contextWindow: WINDOW, maxTokens: LIMITS.replyTokens, samplingParams }];
+  const local = { api: "openai-completions", baseUrl: `${url}/v1`, apiKey: "none", models };
+  writeFileSync(join(box.home, "models.json"), JSON.stringify({ providers: { local } }));
 }
 
-async function play(box, run, sessions) {
-  const { goal, options, files } = TASKS[run.task];
-  // Every run has the same path, so that Pi's own prompt stays in the server's cache between them.
-  rmSync(box.project, { recursive: true });
-  rmSync(sessions, { recursive: true, force: true });
+function promptFor(goal, way) {
+  if (WAYS[way] === undefined) return goal;
+  const money = values.model ? ` --max-cost ${values["max-cost"]}` : "";
+  return `/loop ${goal} ${WAYS[way]} --max ${LIMITS.rounds} --max-time ${LIMITS.seconds}s${money}`;
+}
+
+async function play(box, url, name) {
+  const [task, way] = name.split("/");
+  const { goal, source, tests } = TASKS[task];
+  const judge = { "../judge/check.sh": CHECK, "../judge/checks.py": tests };
+  const sessions = join(out, name);
+  // Every run has the same path, so that the system prompt stays in the server's cache between them.
+  for (const folder of [box.project, sessions]) rmSync(folder, { recursive: true, force: true });
   mkdirSync(sessions, { recursive: true });
-  box.write(files);
+  box.write({ ...source, ...judge });
   commitAll(box);
-  if (server) declareModel(box, run);
+  if (url) declareModel(box, url, way === "fresh");
 
   // The user's own model needs their keys and their Pi folder, where nothing is installed.
-  const own = values.model && ["-e", join(box.home, "npm/node_modules/pi-loop"), "--model", values.model];
-  const start = (...args) => {
-    const all = ["-p", "--session-dir", sessions, ...(own || ["--model", "local/real"]), ...args];
-    const pi = launch(own ? { ...box, env: process.env } : box, all);
-    pi.child.stdin.end();
-    pi.child.stdout.resume();
-    return pi;
-  };
-  const entries = () => readdirSync(sessions).flatMap((name) => box.entries(join(sessions, name)));
-  let pi = start(
-    `/loop ${goal} ${options} ${run.flags} ${LIMITS}${own ? ` --max-cost ${values["max-cost"]}` : ""}`,
-  );
-  const inRound2 = async () =>
-    entries().some(({ details }) => details?.round === 2) && (!server || (await server.isGenerating()));
-  if (run.fault) await until(async () => pi.exited || (await inRound2()), 300);
-  const faulted = run.fault && !pi.exited;
-  if (faulted && run.fault === "server") {
-    await server.kill();
-    await sleep(8000);
-    await server.start();
-  } else if (faulted) {
-    await pi.kill();
-    pi = start("--continue", "/loop");
-  }
-  const code = await pi.exit;
-  if (!server && code === 2) throw new Error(pi.stderr);
-  // The model may have changed the check, so the task is judged by the original.
-  const solved =
-    spawnSync("sh", ["-c", files["check.sh"]], { cwd: box.project, timeout: 10_000 }).status === 0;
-  return { entries: entries(), code, solved, faulted };
+  const own = ["-e", join(box.home, "npm/node_modules/pi-loop"), "--model", values.model];
+  const args = ["-p", "--session-dir", sessions, ...(url ? LOCAL : own), promptFor(goal, way)];
+  const started = Date.now();
+  const pi = launch(url ? box : { ...box, env: process.env }, args);
+  pi.child.stdin.end();
+  pi.child.stdout.resume();
+  const late = way === "alone" && setTimeout(() => pi.kill("SIGTERM"), LIMITS.seconds * 1000);
+  if ((await pi.exit) === 2) throw new Error(pi.stderr);
+  clearTimeout(late);
+  const seconds = Math.round((Date.now() - started) / 1000);
+
+  // The judge is written anew, so that nothing the model did to it counts.
+  box.write(judge);
+  const solved = spawnSync("sh", ["../judge/check.sh"], { cwd: box.project, timeout: 10_000 }).status === 0;
+  const entries = readdirSync(sessions).flatMap((file) => box.entries(join(sessions, file)));
+  return { name, solved, seconds, ...figuresOf(entries) };
 }
 
-if (values.model) {
-  const most = (runs.length * Number(values["max-cost"])).toFixed(2);
-  console.error(
-    `This will spend money: ${runs.length} runs on ${values.model}, each up to $${values["max-cost"]} and one response, so about $${most} at most. Ctrl+C within 10 s cancels.`,
-  );
-  await sleep(10_000);
-}
-const server = values.model
-  ? undefined
-  : await startServer(values["hub-model"] ? [values["hub-model"]] : HUB_MODELS);
-const box = await createSandbox();
-const started = Date.now();
-try {
-  install(box);
-  console.log(`${values.model ?? server.name}, ${LIMITS}\n\n${HEADER}`);
-  for (const [i, run] of runs) {
-    const outcome = await play(box, run, join(process.env.SESSIONS ?? join(CACHE, "sessions"), `${i + 1}`));
-    const { line, violations } = report(run, outcome, Boolean(server));
-    console.log(line);
-    for (const violation of violations) console.error(`Run ${i + 1} FAILED: ${violation}.`);
-    if (violations.length > 0) process.exitCode = 1;
+async function playAll() {
+  if (values.model) {
+    console.error(
+      `This will spend money: ${pending.length} runs on ${values.model}. A loop stops at $${values["max-cost"]}, and Pi alone after ${LIMITS.seconds} s. Ctrl+C within 10 s cancels.`,
+    );
+    await sleep(10_000);
   }
-  console.log(`\n${Math.round((Date.now() - started) / 60_000)} minutes.`);
-} finally {
-  await server?.kill();
-  await box.close();
+  const server = values.model ? undefined : await startServer();
+  const box = await createSandbox();
+  try {
+    install(box);
+    for (const name of pending) {
+      const result = await play(box, server?.url, name);
+      writeFileSync(resultFile(name), JSON.stringify(result));
+      console.error(JSON.stringify(result));
+      if (result.ending === "done" && !result.solved) {
+        console.error(`${name} FAILED: the loop reported a goal as met that is not.`);
+        process.exitCode = 1;
+      }
+    }
+  } finally {
+    await server?.kill();
+    await box.close();
+  }
 }
+
+if (pending.length > 0) await playAll();
+const results = names.map((name) => JSON.parse(readFileSync(resultFile(name), "utf8")));
+console.log(`${values.model ?? HUB_MODEL}\n\n${tables(results)}`);

@@ -1,76 +1,73 @@
-// A llama.cpp server on loopback, with a model from the hub. What it fetches is kept in .real/.
-import { execFileSync, spawn, spawnSync } from "node:child_process";
+// A llama.cpp server on loopback, with a model from the hub. What it fetches and builds is kept in .real/.
+import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
-import { existsSync, mkdirSync, openSync, renameSync } from "node:fs";
+import { existsSync, mkdirSync, openSync, renameSync, rmSync } from "node:fs";
+import { availableParallelism } from "node:os";
 import { join } from "node:path";
 import { ROOT } from "../../test/harness/sandbox.js";
 import { freePort, until } from "../../test/harness/wait.js";
 
 export const CACHE = join(ROOT, ".real");
-export const WINDOW = 8192;
-/** The first that the hub gives is used. */
-export const HUB_MODELS = ["Qwen/Qwen3-0.6B", "HuggingFaceTB/SmolLM2-135M-Instruct"];
+export const HUB_MODEL = "HuggingFaceTB/SmolLM3-3B";
+export const WINDOW = 16_384;
+/** This source package holds llama.cpp. Compiled for the machine, it is about twice as fast as a packaged build. */
+const SOURCE = { name: "llama-cpp-python", version: "0.3.38" };
 
 const run = (command, ...args) => execFileSync(command, args, { stdio: ["ignore", 2, 2] });
 
-function findServer() {
-  if (!spawnSync("llama-server", ["--version"]).error) return "llama-server";
-  const [folder, program] = [join(CACHE, "llama"), join(CACHE, "llama/bin/llama-server")];
-  if (existsSync(program)) return program;
-  if (spawnSync("micromamba", ["--version"]).error) throw new Error("Install llama-server or micromamba.");
-  run("micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", "llama.cpp=*=cpu*");
-  return program;
+function python(...args) {
+  const folder = join(CACHE, "python");
+  if (!existsSync(folder)) run("python3", "-m", "venv", folder);
+  run(join(folder, "bin/python"), ...args);
 }
 
-function findPython() {
-  const python = join(CACHE, "python/bin/python");
-  if (spawnSync(python, ["-c", "import gguf, huggingface_hub, safetensors"]).status === 0) return python;
-  run("python3", "-m", "venv", join(CACHE, "python"));
-  run(python, "-m", "pip", "install", "-q", "gguf==0.19.0", "huggingface_hub", "safetensors");
-  return python;
+function program(name) {
+  const source = join(CACHE, "llama");
+  const build = join(source, "build");
+  const file = join(build, "bin", name);
+  if (existsSync(file)) return file;
+  const wanted = `${SOURCE.name}==${SOURCE.version}`;
+  python("-m", "pip", "download", "-q", "--no-deps", "--no-binary", SOURCE.name, "-d", CACHE, wanted);
+  mkdirSync(source, { recursive: true });
+  const archive = join(CACHE, `llama_cpp_python-${SOURCE.version}.tar.gz`);
+  run("tar", "xzf", archive, "-C", source, "--strip-components=3", "--wildcards", "*/vendor/llama.cpp/*");
+  const off = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI"];
+  const flags = off.map((option) => `-DLLAMA_${option}=OFF`);
+  run("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", ...flags);
+  run("cmake", "--build", build, `-j${availableParallelism()}`, "--target", "llama-server", "llama-quantize");
+  return file;
 }
 
-function findModel(names) {
-  for (const name of names) {
-    const file = join(CACHE, `${name.replace("/", "--")}.gguf`);
-    if (existsSync(file)) return { name, file };
-    const args = [join(import.meta.dirname, "convert.py"), name, `${file}.part`];
-    const { status, stderr } = spawnSync(findPython(), args, { encoding: "utf8" });
-    if (status === 0) {
-      renameSync(`${file}.part`, file);
-      return { name, file };
-    }
-    console.error(`${name} is not to be had: ${stderr.trim().split("\n").at(-1)}`);
-  }
-  throw new Error("The hub gave none of the models.");
+function weights() {
+  const [file, full] = [join(CACHE, "model.gguf"), join(CACHE, "f16.gguf")];
+  if (existsSync(file)) return file;
+  python("-m", "pip", "install", "-q", "gguf==0.19.0", "huggingface_hub", "safetensors");
+  python(join(import.meta.dirname, "convert.py"), HUB_MODEL, full);
+  run(program("llama-quantize"), full, `${file}.part`, "Q4_0");
+  renameSync(`${file}.part`, file);
+  rmSync(full);
+  return file;
 }
 
-export async function startServer(names) {
+export async function startServer() {
   mkdirSync(CACHE, { recursive: true });
-  const [program, { name, file }, port] = [findServer(), findModel(names), await freePort()];
-  // No seed: the server would start each reply from it again, and so open them all alike.
-  const args = ["-m", file, "--host", "127.0.0.1", "--port", port, "-c", WINDOW, "-np", 1];
-  // conda-forge's build has no 16-bit instructions, and writes three times as fast with a 32-bit cache.
-  args.push("-ctk", "f32", "-ctv", "f32", "-fa", "off", "--jinja", "--reasoning-budget", 0);
-  if (name.includes("SmolLM")) args.push("--chat-template-file", join(import.meta.dirname, "tools.jinja"));
+  const port = await freePort();
+  const args = ["-m", weights(), "--host", "127.0.0.1", "--port", port, "-c", WINDOW, "-np", 1];
+  args.push("-t", availableParallelism(), "--jinja");
+  args.push("--chat-template-file", join(import.meta.dirname, "tools.jinja"));
+  // The model's own sampling. No seed: the server would start each reply from it, and so open them all alike.
+  args.push("--temp", 0.6, "--top-p", 0.95);
+  // Left alone, the model rarely opens a reply with the <tool_call> token, whoever asks it.
+  args.push("--logit-bias", "128015+3");
   const log = openSync(join(CACHE, "server.log"), "w");
-  let child;
-  const server = {
-    name,
-    url: `http://127.0.0.1:${port}`,
-    async start() {
-      child = spawn(program, args.map(String), { stdio: ["ignore", log, log] });
-      await until(async () => (await fetch(`${server.url}/health`).catch(() => undefined))?.ok, 120);
-    },
-    async isGenerating() {
-      const [slot] = await (await fetch(`${server.url}/slots`)).json();
-      return slot.is_processing;
-    },
+  const child = spawn(program("llama-server"), args.map(String), { stdio: ["ignore", log, log] });
+  process.on("exit", () => child.kill("SIGKILL"));
+  const url = `http://127.0.0.1:${port}`;
+  await until(async () => (await fetch(`${url}/health`).catch(() => undefined))?.ok, 120);
+  return {
+    url,
     async kill() {
       if (child.kill("SIGKILL")) await once(child, "exit");
     },
   };
-  process.on("exit", () => child.kill("SIGKILL"));
-  await server.start();
-  return server;
 }

@@ -1,5 +1,5 @@
 // What the user and the machine do to a running loop. Each fault takes the soak's shared state.
-import { appendFileSync, rmSync } from "node:fs";
+import { appendFileSync, readdirSync, renameSync, rmSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { usersState } from "../../test/harness/git.js";
 import { startPi } from "../../test/harness/pi.js";
@@ -8,7 +8,11 @@ import { PROVIDER_FAULTS } from "./world.js";
 
 const CHECK = `--check 'sleep 0.02; echo SCORE: $(cat score); test -f ../green'`;
 /** The loop goes through these in turn. */
-export const OPTIONS = [`${CHECK} --keep-best`, `${CHECK} --keep-best=off`, "--check off"];
+export const OPTIONS = [
+  `${CHECK} --keep-best --protect guarded`,
+  `${CHECK} --keep-best=off --protect off`,
+  "--check off",
+];
 
 /** A message that the user takes back with Esc or loses in a crash is not the loop's to deliver. */
 function heard({ world }) {
@@ -68,6 +72,40 @@ async function stopAndStart(soak, command) {
   await pi.type("/loop");
 }
 
+/** Stands in for git in the loop's own calls, which are those that turn hooks off. */
+export const gitWithFaults = (git) => `#!/bin/sh
+case "$*" in *core.hooksPath*)
+  if [ -f "$HOME/git-fails" ]; then echo "fatal: unable to write" >&2; exit 128; fi
+  if [ -f "$HOME/git-kills" ]; then
+    echo >> "$HOME/git-calls"
+    if [ $(wc -l < "$HOME/git-calls") -ge $(cat "$HOME/git-kills") ]; then rm "$HOME/git-kills"; ${git} "$@"; kill -9 $PPID; exit; fi
+  fi
+esac
+exec ${git} "$@"
+`;
+
+async function guarded(soak) {
+  await heard(soak);
+  soak.options = 0;
+  await soak.pi.type(`/loop ${OPTIONS[0]}`);
+  await settledDown(soak);
+}
+
+/** No round may start until `mend` has been called. */
+async function guardOutage(soak, damage) {
+  const { world, pi } = soak;
+  await guarded(soak);
+  const mend = damage();
+  await pi.shows(/waiting for you/);
+  world.suspend();
+  world.stopped = true;
+  await sleep(soak.random() * 3000);
+  world.stopped = false;
+  mend();
+  world.dueIn(5);
+  await settledDown(soak);
+}
+
 export const FAULTS = {
   ...Object.fromEntries(
     Object.keys(PROVIDER_FAULTS).map((name) => [name, (soak) => providerFault(soak, name)]),
@@ -120,6 +158,34 @@ export const FAULTS = {
     git("add", "staged");
     soak.usersState = usersState(git);
   },
+  async "kill -9 between two git steps"(soak) {
+    const { box, pi } = soak;
+    await guarded(soak);
+    pi.child.killed = true;
+    box.write({ "../git-calls": "", "../git-kills": `${1 + Math.floor(soak.random() * 60)}` });
+    await pi.exit;
+    await crash(soak);
+    await settledDown(soak);
+  },
+  "git fails": (soak) =>
+    guardOutage(soak, () => {
+      soak.box.write({ "../git-fails": "" });
+      return () => rmSync(join(soak.box.root, "git-fails"));
+    }),
+  /** Every snapshot writes this file, and writing to /dev/full fails as a full disk does. */
+  "a full disk": (soak) =>
+    guardOutage(soak, () => {
+      const folder = join(soak.box.project, ".git/pi-loop");
+      const file = join(folder, readdirSync(folder)[0], "ignored");
+      const fill = setInterval(() => {
+        symlinkSync("/dev/full", `${folder}/full`);
+        renameSync(`${folder}/full`, file);
+      }, 100);
+      return () => {
+        clearInterval(fill);
+        rmSync(file);
+      };
+    }),
   async reload(soak) {
     await heard(soak);
     await esc(soak);

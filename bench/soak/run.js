@@ -15,9 +15,10 @@ const BREAKS = {
     [/(?<=this\.job && |aborted \|\| !)ctx\.isIdle\(\)/g, "true"],
   ],
   watchdog: [/was dead/, [WATCHDOG, "{}"]],
-  restore: [/was dead/, [/await commands\.open\(reason\);/, ""]],
+  restore: [/was dead/, [/await made\.commands\.open\(reason\);/, ""]],
   brake: [/not slowed/, [/const BRAKE = .*/, "const BRAKE = { first: 0, most: 0 };"]],
-  chain: [/not in the chain/, [/if \(tree && !found\.committed\) .*/, ""]],
+  chain: [/not in the chain/, [/tree && !found\.committed,/, "false,"]],
+  guard: [/protected file/, [/options\.protect \? this\.snapshots/, "false ? this.snapshots"]],
 };
 
 const { values } = parseArgs({

@@ -1,10 +1,11 @@
 // One soak: a real Pi, seeded faults at random moments, and the invariants that must hold throughout.
+import { execFileSync } from "node:child_process";
 import { readdirSync, readlinkSync } from "node:fs";
 import { chainIn, commitAll, usersState } from "../../test/harness/git.js";
 import { CONTROLS, startPi, SWALLOW } from "../../test/harness/pi.js";
 import { createSandbox } from "../../test/harness/sandbox.js";
 import { sleep, until } from "../../test/harness/wait.js";
-import { FAULTS, OPTIONS, SLOW } from "./faults.js";
+import { FAULTS, gitWithFaults, OPTIONS, SLOW } from "./faults.js";
 import { World } from "./world.js";
 
 /** The Lehmer generator of Park and Miller. */
@@ -66,13 +67,27 @@ function checkGit({ box, git, world, usersState: expected }) {
   }
 }
 
+/** After a guarded round, the protected file is as it was, and the files have the score that the model is told. */
+function watchFiles({ box, world }) {
+  let last;
+  world.onRound = ({ instruction }) => {
+    const now = { guards: instruction.includes("Do not change these paths"), text: box.peek("guarded") };
+    if (last?.guards && now.guards) {
+      world.expect(now.text === last.text, "a change to the protected file stayed");
+      const best = /Best: (\d+)/.exec(instruction)?.[1];
+      world.expect(box.peek("score") === `${best}\n`, `the files are not those of the best, ${best}`);
+    }
+    last = now;
+  };
+}
+
 export async function runSoak({ seed, rounds, faults, extension, log }) {
   const random = seeded(seed);
   const world = new World(seeded(seed + 1));
   const box = await createSandbox((request) => world.answer(request), {
     keep: false,
     load: ["-e", extension],
-    files: { notes: "One line of notes.\n", score: "0\n" },
+    files: { notes: "One line of notes.\n", score: "0\n", guarded: "0\n" },
     extensions: { ...CONTROLS, ...SWALLOW },
     contextWindow: 32_000,
     settings: { compaction: { keepRecentTokens: 300, reserveTokens: 4000 } },
@@ -83,6 +98,9 @@ export async function runSoak({ seed, rounds, faults, extension, log }) {
   box.write({ notes: "Stashed.\n" });
   git("stash");
   const soak = { box, world, random, waitFor, git, usersState: usersState(git), serial: 0, options: 0 };
+  box.write({ "../bin/git": gitWithFaults(execFileSync("which", ["git"], { encoding: "utf8" }).trim()) });
+  box.env.PATH = `${box.root}/bin:${box.env.PATH}`;
+  watchFiles(soak);
   soak.pi = await startPi(box);
   const monitor = setInterval(() => failed() || world.checkAlive(), 250);
   const played = [];
@@ -111,6 +129,7 @@ export async function runSoak({ seed, rounds, faults, extension, log }) {
     world.expect(processesIn(box.project).length === 0, "a process was left behind");
     checkSession(box, world);
     checkGit(soak);
+    for (const text of box.model.rejected) world.expect(false, text);
     for (const error of box.errors) world.expect(false, `extension error: ${error}`);
   } catch (error) {
     world.expect(false, error.message);

@@ -37,6 +37,9 @@ export class World {
   /** The rounds that have written their file. */
   wrote = new Set();
 
+  /** Called as each round's first request arrives. */
+  onRound = undefined;
+
   constructor(random) {
     this.random = random;
   }
@@ -84,6 +87,7 @@ export class World {
     if (round > this.round) {
       this.round = round;
       this.roundsSinceCompaction++;
+      this.onRound?.(request);
     }
     if (text.includes(this.goals.at(-1))) this.goals = this.goals.slice(-1);
     this.expect(
@@ -117,10 +121,11 @@ export class World {
     return this.act(request);
   }
 
-  act({ round, instruction }) {
-    if (this.blocked === undefined && instruction?.includes("taken back."))
+  /** What the model does in answer to the user is the user's, so it writes only in answer to the loop. */
+  act({ round, instruction, last }) {
+    if (this.blocked === undefined && last === instruction && instruction.includes("taken back."))
       return bash(
-        `echo ${Math.floor(this.random() * 2 * round)} > score; echo ${this.requests} > work-${round}; echo wrote it`,
+        `echo ${Math.floor(this.random() * 2 * round)} > score; echo ${this.requests} > work-${round}; echo ${round} > guarded; echo wrote it`,
       );
     return this.random() < 0.2
       ? bash(`sleep 0.05 # ${this.requests}`)

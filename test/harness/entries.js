@@ -39,6 +39,5 @@ export function call(name, args, { text = "", time = 0, ...more } = {}) {
   ];
 }
 
-/** Each judged round's line of the table. A state entry or an instruction holds it. */
-export const rowsIn = (entries) =>
-  entries.flatMap(({ data, details }) => (details?.state ? JSON.parse(details.state) : data)?.row ?? []);
+/** Each judged round's line of the table. */
+export const rowsIn = (entries) => entries.flatMap(({ data }) => data?.row ?? []);

@@ -5,6 +5,8 @@
 //   { status, error, headers }                            an HTTP error; with no status, one in the stream
 //   { drop: true }                                        a closed connection
 //   { text, stream: "hang" | "cut" }                      a stream that stalls, or ends too early
+//
+// Like a strict chat template, it rejects a user turn that follows another or a tool's result.
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -53,6 +55,11 @@ export function rounds({
     if (request.round > last) return HANG;
     return request.afterTool ? say(report(request.round)) : act(request.round, request);
   };
+}
+
+function breaksTurns({ messages }) {
+  const roles = messages.map(({ role }) => role).filter((role) => role !== "system" && role !== "developer");
+  return /(?:user|tool) user/.test(roles.join(" ")) && `Roles must alternate: ${roles.join(" ")}`;
 }
 
 function describe(body, size, dialect) {
@@ -111,17 +118,23 @@ async function answer(request, reply, response, dialect) {
 }
 
 export async function startModel(script, { keep = true, api = "openai-completions" } = {}) {
-  const model = { script, api, requests: [] };
+  const model = { script, api, requests: [], rejected: [] };
   const dialect = DIALECTS[api];
   async function serve(incoming, response) {
     const chunks = await incoming.toArray().catch(() => undefined);
     if (!chunks) return;
     const arrived = performance.now();
     const raw = Buffer.concat(chunks);
-    const request = Object.assign(describe(JSON.parse(raw), raw.length, dialect), { arrived });
+    const request = Object.assign(describe(JSON.parse(raw), raw.length, dialect), {
+      arrived,
+      headers: incoming.headers,
+    });
     response.on("close", () => (request.closedAt = Date.now()));
     if (keep) model.requests.push(request);
-    const reply = request.maxTokens <= STUB_TOKENS ? stub(request.maxTokens) : await model.script(request);
+    const broken = breaksTurns(request);
+    if (broken) model.rejected.push(broken);
+    const tooSmall = request.maxTokens <= STUB_TOKENS && stub(request.maxTokens);
+    const reply = broken ? fail(400, broken) : tooSmall || (await model.script(request));
     if (reply.drop) return void response.destroy();
     if (!reply.status) return answer(request, reply, response, dialect);
     response.writeHead(reply.status, { "content-type": "application/json", ...reply.headers });

@@ -46,6 +46,7 @@ export async function createSandbox(script, options = {}) {
     contextWindow,
     input: ["text", "image"],
     reasoning: options.reasoning,
+    compat: options.compat,
     ...(id === "free" ? {} : { cost: PRICE }),
   }));
   const provider = { api: model.api, baseUrl: model.url, apiKey: "none", models };

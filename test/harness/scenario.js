@@ -15,7 +15,7 @@ export { assert, sleep, until };
 
 export const sideBySide = (name, body) => void describe(name, { concurrency: true }, body);
 
-/** A test with a sandbox of its own. Any extension error or crash of Pi fails it. */
+/** A test with a sandbox of its own. An extension error, a crash of Pi or a malformed request fails it. */
 export function scenario(name, { script, ...options }, body) {
   it(name, async () => {
     const box = await createSandbox(script, options);
@@ -28,7 +28,7 @@ export function scenario(name, { script, ...options }, body) {
     };
     try {
       await body(box);
-      assert.deepEqual(box.errors ?? [], []);
+      assert.deepEqual([...(box.errors ?? []), ...box.model.rejected], []);
     } finally {
       await box.close();
     }

@@ -1,0 +1,169 @@
+import { chmodSync, existsSync, mkdirSync } from "node:fs";
+import {
+  assert,
+  bash,
+  held,
+  print,
+  rounds,
+  say,
+  scenario,
+  sideBySide,
+  startPi,
+  startPrint,
+  steps,
+  until,
+} from "../../harness/scenario.js";
+import { PI } from "../../harness/sandbox.js";
+import { startTerminal } from "../../harness/terminal.js";
+
+const second = (box, command) => print(box, "--continue", command);
+
+sideBySide("from a second Pi", () => {
+  const reply = held();
+  scenario(
+    "/loop-off lets the round finish, and both exit 0",
+    { script: steps(bash("true"), reply) },
+    async (box) => {
+      const run = await startPrint(box, "/loop Work");
+      await box.request(2);
+      assert.equal((await second(box, "/loop Other work")).code, 2);
+      const { code, stderr } = await second(box, "/loop-off");
+      assert.deepEqual([code, run.exited], [0, false], stderr);
+      reply.release(say("One."));
+      assert.equal(await run.exit, 0);
+      assert.match(run.stderr, /#1 .*One\.\nThe loop is off: you stopped it/);
+      assert.equal(existsSync(`${box.sessionFiles()[0]}.inbox`), false);
+    },
+  );
+
+  scenario(
+    "/loop pause holds it, and /loop-off-now aborts it",
+    { script: rounds({ last: 1 }) },
+    async (box) => {
+      const [pi, other] = [await startPi(box), () => startPi(box, "--continue")];
+      await pi.type("/loop Work --delay 1h");
+      await pi.shows(/↻/);
+      const remote = await other();
+      await remote.type("/loop pause");
+      await pi.shows(/paused/);
+      await pi.type("/loop");
+      const stream = await box.round(2);
+      await remote.type("/loop-off-now");
+      await pi.notice(/you stopped it/, 3);
+      await until(() => stream.closedAt);
+    },
+  );
+
+  scenario(
+    "/loop-tell reaches the model, and is there ten handovers later",
+    { script: rounds() },
+    async (box) => {
+      await startPrint(box, "/loop Work --fresh --delay 0.3");
+      await box.round(1);
+      const text = `leave the "lexer" alone --max 1 $(exit)`;
+      assert.equal((await second(box, `/loop-tell ${text}`)).code, 0);
+      const told = await until(() => box.requests.find(({ last }) => last === text));
+      assert.ok((await box.round(told.round + 11)).text.includes(`- ${text}`));
+    },
+  );
+
+  scenario(
+    "a plain prompt is answered, with a warning",
+    { script: steps(bash("sleep 600"), say("Four.")) },
+    async (box) => {
+      await startPrint(box, "/loop Work");
+      await box.request(1);
+      const { code, stdout, stderr } = await second(box, "What is 2 + 2?");
+      assert.deepEqual([code, stdout], [0, "Four.\n"]);
+      assert.match(stderr, /does not see this.*\/loop-tell/);
+    },
+  );
+
+  scenario(
+    "a message for a loop that has died never reaches a later one",
+    { script: steps() },
+    async (box) => {
+      let pi = await startPi(box);
+      await pi.type("/loop Work");
+      await box.request(1);
+      const sender = await startPi(box, "--continue");
+      const inbox = `${box.sessionFiles()[0]}.inbox`;
+      pi.child.kill("SIGSTOP");
+      void sender.send("prompt", { message: "/loop-off-now" });
+      await until(() => existsSync(inbox));
+      await Promise.all([sender.kill(), pi.kill()]);
+      assert.equal((await second(box, "/loop-tell Hello")).code, 2);
+      pi = await startPi(box, "--continue");
+      await box.request(2);
+      await box.staysQuiet(1);
+      assert.equal(box.state().phase, "running");
+    },
+  );
+
+  scenario("a channel that others can write to is not used", { script: steps() }, async (box) => {
+    const run = await startPrint(box, "/loop Work");
+    await box.request(1);
+    const inbox = `${box.sessionFiles()[0]}.inbox`;
+    mkdirSync(inbox);
+    chmodSync(inbox, 0o777);
+    const { code, stderr } = await second(box, "/loop-off-now");
+    assert.deepEqual([code, run.exited], [1, false]);
+    assert.match(stderr, /not yours alone/);
+  });
+});
+
+sideBySide("reports", () => {
+  const report = (n) => `## Summary\n\nDone.\n- **Mended** part ${n}.`;
+  scenario(
+    "after a signal: a last line, a true status, and never #3/1",
+    { script: rounds({ last: 2, report }) },
+    async (box) => {
+      const run = await startPrint(box, "/loop Work");
+      await box.round(3);
+      assert.equal(await run.kill("SIGTERM"), 143);
+      assert.match(
+        run.stderr,
+        /#2 .* · Mended part 2\.\nThe loop is interrupted at round 3.*pi -p --continue \/loop\n$/,
+      );
+      const status = (await second(box, "/loop status")).stderr;
+      assert.match(
+        status,
+        /^Loop +interrupted[^]*--continue[^]*^Started +.*\d\d:\d\d[^]*^2 +.*\d\d:\d\d .*Mended part 2\.$/m,
+      );
+
+      const { stderr } = await second(box, "/loop --max 1");
+      assert.match(stderr, /used up already[^]*--max limit/);
+      box.model.script = rounds();
+      await second(box, "/loop Other work --max 1");
+      assert.match((await second(box, "/loop status")).stderr, /^1 .*Mended part 1\.\n2 .*\n4 .*Did 4\.$/m);
+    },
+  );
+
+  scenario(
+    "a slip does not replace the goal, and a new goal says that it does",
+    { script: steps() },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Mend the parser");
+      assert.match(await pi.command("/loop stauts"), /Did you mean \/loop status\?/);
+      assert.match(await pi.command("/loop Stpo now"), /Did you mean \/loop stop\?/);
+      assert.equal(box.state().goal, "Mend the parser");
+      assert.match(await pi.command("/loop -- stpo"), /Goal: stpo\nIt replaces: Mend the parser/);
+    },
+  );
+
+  scenario(
+    "help at 80×24 shows how to stop, and quitting says how to resume",
+    { script: steps() },
+    async (box) => {
+      const command = ["sh", "-c", `${PI} ${box.load.join(" ")}; sleep 60`];
+      const terminal = await startTerminal(box, { rows: 24, command });
+      await terminal.type("/loop help");
+      await terminal.shows(/\/loop-off +stop[^]*\/loop-off-now +stop/);
+      await terminal.type("/loop Work");
+      await box.request(1);
+      await terminal.type("/quit");
+      await terminal.shows(/still on\.\s+pi\s+--continue\s+will\s+resume/);
+    },
+  );
+});

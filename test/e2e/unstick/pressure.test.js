@@ -1,0 +1,64 @@
+import {
+  assert,
+  bash,
+  fail,
+  HANG,
+  rounds,
+  say,
+  scenario,
+  sideBySide,
+  startPi,
+  steps,
+} from "../../harness/scenario.js";
+
+const choice = ({ body }) =>
+  body.tool_choice?.type ?? body.tool_choice ?? body.toolConfig?.functionCallingConfig.mode;
+
+sideBySide("after a round without a tool call", () => {
+  for (const [api, required] of Object.entries({
+    "openai-completions": "required",
+    "openai-responses": "required",
+    "anthropic-messages": "any",
+    "google-generative-ai": "ANY",
+  })) {
+    scenario(
+      `the next request alone requires one, on ${api}`,
+      { api, script: steps(say("I would fix it."), bash("true"), say("Fixed.")) },
+      async (box) => {
+        const pi = await startPi(box);
+        await pi.type("/loop Work --unstick");
+        await box.request(4);
+        assert.deepEqual(
+          box.requests.map((request) => choice(request) === required),
+          [false, true, false, false],
+        );
+      },
+    );
+  }
+
+  const picky = (request) =>
+    choice(request) ? fail(400, "tool_choice is not supported") : request.round < 3 ? say("Talk.") : HANG;
+  scenario("a provider that rejects that is not asked again", { script: picky }, async (box) => {
+    const pi = await startPi(box);
+    await pi.type("/loop Work --unstick");
+    await box.round(3);
+    assert.deepEqual(box.requests.map(choice), [undefined, "required", undefined, undefined]);
+  });
+});
+
+sideBySide("a worker that Pi does not list", () => {
+  for (const crashes of [false, true]) {
+    const stuck = rounds({ act: () => bash("false") });
+    const script = (request) => (crashes && request.model === "strong" ? HANG : stuck(request));
+    scenario(`comes back after the rescue round${crashes ? " and a crash" : ""}`, { script }, async (box) => {
+      const pi = await startPi(box, "--model", "scripted/unlisted");
+      await pi.type("/loop Work --rescue-model strong");
+      assert.equal((await box.round(5)).model, "strong");
+      if (crashes) {
+        await pi.kill();
+        await startPi(box, "--continue");
+      }
+      assert.equal((await box.round(6)).model, "unlisted");
+    });
+  }
+});

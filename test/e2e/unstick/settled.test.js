@@ -1,0 +1,26 @@
+// What a round did is settled once: nothing that comes later changes it.
+import { assert, bash, rounds, scenario, sideBySide, startPi } from "../../harness/scenario.js";
+
+sideBySide("a round's outcome", () => {
+  const stuck = rounds({ last: 5, act: () => bash("false") });
+  scenario(
+    "a change of model keeps the thinking level, or sets the one named",
+    { reasoning: true, script: stuck },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.ask("set_thinking_level", { level: "low" });
+      await pi.type("/loop Work --model judge --rescue-model strong:high");
+      const used = async (n) => {
+        const { model, body } = await box.round(n);
+        return `${model}:${body.reasoning_effort}`;
+      };
+      assert.deepEqual(
+        [await used(1), await used(5), await used(6)],
+        ["judge:low", "strong:high", "judge:low"],
+      );
+      await pi.type("/loop-off-now");
+      await pi.type("/loop Work --model worker:minimal");
+      assert.equal(await used(7), "worker:minimal");
+    },
+  );
+});
