@@ -266,7 +266,16 @@ interface Option {
   /** An unknown option that starts with this was meant to be this one. */
   family?: string;
   implies?: (keyof Traits)[];
+  /** The loop ends, with this reason, once it has used as much as the option's value. */
+  limit?: Limit;
 }
+
+interface Limit {
+  reason: Ending;
+  used: (state: State, facts: Facts) => number;
+}
+
+const limit = (reason: Ending, used: Limit["used"]): Limit => ({ reason, used });
 
 const UNITS = { d: 86_400, h: 3600, m: 60, s: 1 };
 const TIME_UNIT = "(?:days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)";
@@ -368,9 +377,9 @@ const PATH: Kind<Type.TString> = {
 
 /** One row gives an option's stored type, parsing, default, rules, help, completion and echo. */
 const CORE_OPTIONS = {
-  max: { kind: WHOLE, help: "stop after N rounds", family: "max" },
-  "max-cost": { kind: MONEY, help: "stop at this cost" },
-  "max-time": { kind: SPAN, help: "stop after this time" },
+  max: { kind: WHOLE, help: "stop after N rounds", family: "max", limit: limit("rounds", answeredRounds) },
+  "max-cost": { kind: MONEY, help: "stop at this cost", limit: limit("cost", (_state, { cost }) => cost) },
+  "max-time": { kind: SPAN, help: "stop after this time", limit: limit("time", secondsRun) },
   delay: { kind: PAUSE, help: "pause between rounds" },
   file: { kind: PATH, help: "a specification for the model to read" },
   model: { kind: MODEL, help: "switch to this model on starting" },
@@ -620,8 +629,8 @@ function parseCommand(typed: string): Command {
     throw new Refusal(`"${clip(extra, 40)}" follows --${Object.keys(options).at(-1)}. ${advice}`);
   }
 
-  const [stray, limit = ""] = STRAY_LIMIT.exec(goal.slice(-40)) ?? [];
-  if (stray) throw unknownOption(stray, limit.toLowerCase());
+  const [stray, name = ""] = STRAY_LIMIT.exec(goal.slice(-40)) ?? [];
+  if (stray) throw unknownOption(stray, name.toLowerCase());
 
   const verb = readVerb(goal);
   if (verb === "resume") return { options };
@@ -1297,6 +1306,10 @@ function answeredRounds(state: State): number {
   return state.iteration - state.base - (state.open ? 1 : 0);
 }
 
+function secondsRun({ startedAt }: State, { now }: Facts): number {
+  return (now - startedAt) / 1000;
+}
+
 /** Seconds until a call counts as hung. Only of Pi's shell tools is the unit of `timeout` known. */
 function stepTimeout(options: Options, name: string, { timeout }: Call["args"]): number {
   const allowed = options["step-timeout"] ?? CORE_OPTIONS["step-timeout"].default;
@@ -1326,16 +1339,12 @@ type Ending = string;
 
 const RESUME = "Resume with: pi -p --continue /loop";
 
-/** The first row that applies is the ending, and an end that was reached comes before all of these. */
+const ASKED: EndingRow = {
+  says: "you stopped it",
+  when: ({ phase, wish }) => phase !== "running" && wish !== "pause",
+};
+
 const CORE_ENDINGS: Record<Ending, EndingRow> = {
-  asked: { says: "you stopped it", when: ({ phase, wish }) => phase !== "running" && wish !== "pause" },
-  rounds: {
-    says: "the --max limit was reached",
-    when: (state) => answeredRounds(state) >= (state.options.max ?? Infinity),
-    exit: "limit",
-  },
-  cost: { says: "the --max-cost limit was reached", when: isSpent, exit: "limit" },
-  time: { says: "the --max-time limit was reached", when: isLate, exit: "limit" },
   overflow: {
     says: "even a fresh context does not fit",
     when: ({ failure }) =>
@@ -1360,19 +1369,23 @@ const CORE_ENDINGS: Record<Ending, EndingRow> = {
   goalless: { says: "its goal could not be read from the session. /loop <goal> turns it on" },
 };
 
-function isSpent({ options }: State, { cost }: Facts): boolean {
+function isUsedUp(name: OptionName, state: State, facts: Facts): boolean {
+  const most = state.options[name];
   // A sum of cents in floating point can fall just short of the limit that it equals.
-  return cost >= (options["max-cost"] ?? Infinity) - 1e-9;
+  return typeof most === "number" && (optionNamed(name)?.limit?.used(state, facts) ?? 0) >= most - 1e-9;
 }
 
-function isLate({ options, startedAt }: State, { now }: Facts): boolean {
-  return now >= startedAt + (options["max-time"] ?? Infinity) * 1000;
+function limitEndings(rows: Record<string, Option>): Record<Ending, EndingRow> {
+  const endings: Record<Ending, EndingRow> = {};
+  for (const [name, { limit: { reason } = {} }] of Object.entries(rows)) {
+    const when = (state: State, facts: Facts): boolean => isUsedUp(name as OptionName, state, facts);
+    if (reason) endings[reason] = { says: `the --${name} limit was reached`, when, exit: "limit" };
+  }
+  return endings;
 }
 
 function endingOf(state: State, facts: Facts): Ending | undefined {
-  const applying = Object.keys(ENDINGS).filter((ending) => ENDINGS[ending]?.when?.(state, facts));
-  // A limit is not what has ended a loop that the user has stopped.
-  return applying.find((ending) => !ENDINGS[ending]?.exit && !ENDINGS[ending]?.holds) ?? applying[0];
+  return Object.keys(ENDINGS).find((ending) => ENDINGS[ending]?.when?.(state, facts));
 }
 
 function exitCode(ending: Ending, options: Options): number {
@@ -1385,9 +1398,10 @@ function exitCode(ending: Ending, options: Options): number {
 
 /** Every step and every ending. The driver performs the step, records the result and asks again. */
 function next(state: State, facts: Facts): Step {
-  const hurried = state.wish === "now" || isLate(state, facts) || Boolean(facts.trouble);
+  const hurried = state.wish === "now" || isUsedUp("max-time", state, facts) || Boolean(facts.trouble);
   // Tool calls that have been paid for may finish: money only stops the next request.
-  if (facts.running) return { do: hurried || (facts.asking && isSpent(state, facts)) ? "cut" : "work" };
+  const spent = facts.asking && isUsedUp("max-cost", state, facts);
+  if (facts.running) return { do: hurried || spent ? "cut" : "work" };
   if (facts.busy) return { do: "finishTask" };
   const ending = endingOf(state, facts);
   if (facts.trouble && !ending) return { do: "wait", until: facts.now + BACKOFF.first * 1000 };
@@ -3466,7 +3480,8 @@ class Driver {
   }
 
   private judge({ now, cost }: Facts): void {
-    const { store, display, watch } = this.loop;
+    const { store, display, watch, tasks } = this.loop;
+    if (!store.state.found.unguarded) tasks.fault = undefined;
     store.update((state) => judged(state, now));
     if (store.state.row) display.log(roundLine(store.state, store.state.row, watch.tools, cost));
   }
@@ -3815,7 +3830,10 @@ class Commands {
     const resumed = !anew && !driver.on;
     // A loop that was running when its Pi went still owes the rest of its delay.
     const owesDelay = resumed && !isPaused(before);
-    if (!driver.on) driver.takeOver();
+    if (!driver.on) {
+      this.told.length = 0;
+      driver.takeOver();
+    }
     store.update((state) => turnedOn(state, goal, options, Date.now()));
     if (!owesDelay) store.update((state) => woken(state, Date.now()));
     store.save();
@@ -4079,7 +4097,12 @@ const VERIFY_OPTIONS = {
   minimize: { kind: METRIC, help: "the score is NAME, and lower is better", not: ["maximize"], ...CHECKED },
   maximize: { kind: METRIC, help: "the score is NAME, and higher is better", ...CHECKED },
   noise: { kind: NOISE, help: "ignore smaller changes of the score", ...CHECKED },
-  patience: { kind: WHOLE, help: "stop after N rounds without a new best", needs: ["check"] },
+  patience: {
+    kind: WHOLE,
+    help: "stop after N rounds without a new best",
+    needs: ["check"],
+    limit: limit("plateau", ({ flat }) => flat),
+  },
 } satisfies Record<string, Option>;
 interface Options extends OptionsOf<typeof VERIFY_OPTIONS> {}
 
@@ -4573,7 +4596,7 @@ function resultsAfterCommand(state: State, before: State): Patch {
 // Words
 
 const CHECKED_RULE = "4. Only a passing check ends this loop. Never weaken the check.";
-const CLAIMED_RULE = "4. Once all is met and verified, end your final reply with LOOP_DONE alone on a line.";
+const CLAIMED_RULE = "4. Once met and verified, end your final reply with LOOP_DONE alone on a line.";
 const BLOCKED_RULE = "5. If blocked, start a line with LOOP_BLOCKED and say why.";
 const LATE_CHECK = "--check-timeout allows it more time";
 const FATES = { kept: "kept", back: "taken back" };
@@ -5165,11 +5188,6 @@ const verify: Feature = {
       when: ({ figureless }) => figureless,
       exit: 2,
     },
-    plateau: {
-      says: "the --patience limit was reached",
-      when: ({ flat, options }) => flat >= (options.patience ?? Infinity),
-      exit: "limit",
-    },
   },
   words: VERIFY_WORDS,
   read: ({ reply, finished }, { sameGoal, cut }) => ({
@@ -5437,7 +5455,7 @@ const GIT_NOTES: Record<string, NoteRow> = {
   takenBack: { says: takenBackNote, when: (_round, { row }) => row?.fate === "back" },
   left: {
     says: ({ row }) => `Only this could not be taken back, and is as you left it: ${row?.left}`,
-    when: ({ left }) => left,
+    when: ({ left, files }) => left && files,
   },
   strayed: {
     says: (state) =>
@@ -6446,6 +6464,7 @@ class RoundFiles {
         `${namesOf(stuck)} is protected and cannot be put back: ${(stuck[0]?.to ?? stuck[0]?.from)?.gap}.`,
       );
     await this.keep(start, after);
+    await this.findStrays(files, after);
     this.patch.found.putBack = joined(", ", found.putBack, namesOf(files));
     this.loop.display.say(
       `Round ${iteration} changed protected paths, which were put back: ${namesOf(files)}`,
@@ -6475,9 +6494,8 @@ class RoundFiles {
     return [await this.repository.files(await this.repository.head()), await this.repository.files()];
   }
 
-  /** Tells the user what a take-back has changed, and what it has left in HEAD and the index. */
-  private async report(undone: Change[], after: Snapshot): Promise<void> {
-    const { iteration, found, hinted, firstCommit, strays } = this.state;
+  /** Finds which of the undone versions HEAD or the index has taken up. Gives the index as the round began. */
+  private async findStrays(undone: Change[], after: Snapshot): Promise<Entries | undefined> {
     const [before, now] = [await this.snapshots.heldAtStart(), await this.held()];
     const versions = undone.flatMap(({ path }) =>
       now.flatMap((files, i) =>
@@ -6485,9 +6503,16 @@ class RoundFiles {
       ),
     );
     const added = stillHeld(Object.fromEntries(versions), now, after);
-    this.patch.strays = stillHeld({ ...strays, ...added }, now, after);
-    this.patch.found.strayed = Object.keys(added).length > 0 || undefined;
-    const untracked = hinted ? [] : undone.filter(({ path, from }) => from && !before[1]?.has(path));
+    this.patch.strays = stillHeld({ ...this.state.strays, ...added }, now, after);
+    if (Object.keys(added).length > 0) this.patch.found.strayed = true;
+    return before[1];
+  }
+
+  /** Tells the user what a take-back has changed, and what it has left in HEAD and the index. */
+  private async report(undone: Change[], after: Snapshot): Promise<void> {
+    const { iteration, found, hinted, firstCommit } = this.state;
+    const staged = await this.findStrays(undone, after);
+    const untracked = hinted ? [] : undone.filter(({ path, from }) => from && !staged?.has(path));
     const old = untracked.length > 0 && firstCommit ? await this.repository.files(firstCommit) : undefined;
     const users = namesOf(untracked.filter(({ path }) => old?.has(path)));
     if (users) this.patch.hinted = true;
@@ -7474,7 +7499,13 @@ const OPTION_ROWS = Object.entries({ ...merged(({ options }) => options), ...COR
 ][];
 const COMMANDS = { ...merged(({ commands }) => commands), ...CORE_COMMANDS };
 const NOTES = { ...CORE_NOTES, ...merged(({ notes }) => notes) };
-const ENDINGS = { ...merged(({ endings }) => endings), ...CORE_ENDINGS };
+/** The first that applies is the ending. */
+const ENDINGS: Record<Ending, EndingRow> = {
+  ...merged(({ endings }) => endings),
+  asked: ASKED,
+  ...limitEndings({ ...CORE_OPTIONS, ...merged(({ options }) => options) }),
+  ...CORE_ENDINGS,
+};
 const TASKS = fromAll(({ tasks }) => tasks);
 const INITIAL = { ...CORE_INITIAL, ...merged(({ initial }) => initial) } as State;
 

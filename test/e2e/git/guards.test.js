@@ -239,6 +239,18 @@ sideBySide("no surprise afterwards", () => {
   );
 
   scenario(
+    "the same goes for a protected path that the model has committed",
+    { files, script: doing("echo true > test/run.sh; git commit -qam Cheat", "true") },
+    async (box) => {
+      commitAll(box);
+      const { stderr } = await print(box, "/loop Work --protect test --max 2");
+      assert.match((await box.round(2)).instruction, /HEAD or the index still holds the version of test.run/);
+      assert.match(stderr, /loop is off[^]*HEAD or the index holds work that was taken back, in test.run/);
+      assert.equal(box.peek("test/run.sh"), files["test/run.sh"]);
+    },
+  );
+
+  scenario(
     "a take-back names its files and the way back, and says once how to exempt one",
     { files, script: rounds({ act: (n) => bash(`${WORSE}; echo ${n} >> results.tsv`) }) },
     async (box) => {
