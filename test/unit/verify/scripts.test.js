@@ -4,7 +4,7 @@ import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import test from "node:test";
-import { internals } from "../../index.ts";
+import { internals } from "../../../index.ts";
 
 test("scripts are found however they are started, and data is not", (t) => {
   const cwd = mkdtempSync(join(tmpdir(), "pi-loop-scripts-"));

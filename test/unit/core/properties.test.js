@@ -1,8 +1,10 @@
 import assert from "node:assert/strict";
 import test from "node:test";
 import fc from "fast-check";
-import * as loop from "../../index.ts";
-import { factsOf } from "../harness/facts.js";
+import * as loop from "../../../index.ts";
+import { checked, failure, facts, outcome, started } from "../../harness/states.js";
+
+const { afterCheck, FEATURES, judged, next, patched, woken } = loop.internals;
 
 fc.configureGlobal({ seed: Number(process.env.SEED ?? 1), numRuns: Number(process.env.RUNS ?? 300) });
 const property = (name, ...args) => void test(name, () => fc.assert(fc.property(...args)));
@@ -38,88 +40,111 @@ const options = some({
   protect: filled,
 });
 
-const events = fc.array(
-  fc.tuple(
-    fc.record({
-      trigger: fc.constantFrom("silence", "abort", "restore", "command"),
-      now: fc.nat(1e8),
-      cost: fc.nat(5),
-      restarts: fc.nat(2000),
-      cut: maybe(fc.constantFrom("hung", "degenerate", "repeating")),
-      claim: maybe(fc.constantFrom("done", "blocked")),
-      verdict: maybe(fc.constantFrom("PASS", "FAIL: x", "no verdict: x")),
-      check: maybe(
-        fc.record({ passed: fc.boolean(), status: text, output: text, score: maybe(fc.integer()) }),
-      ),
-      failure: maybe(
-        fc.record({
-          kind: fc.constantFrom("overflow", "limit", "poisoned", "transient"),
-          count: fc.integer({ min: 1, max: 5000 }),
-          repeats: fc.integer({ min: 1, max: 3 }),
-          retryAfter: fc.nat(),
-        }),
-      ),
-    }),
-    some({
-      finished: fc.boolean(),
-      answered: fc.boolean(),
-      cured: fc.boolean(),
-      handovers: fc.nat(3),
-      calls: fc.constant([]),
-    }),
-  ),
-  { maxLength: 40, size: "max" },
-);
+const failures = fc.record({
+  kind: fc.constantFrom("overflow", "limit", "poisoned", "transient"),
+  count: fc.integer({ min: 1, max: 5000 }),
+  repeats: fc.integer({ min: 1, max: 3 }),
+  retryAfter: fc.nat(),
+  cured: fc.boolean(),
+  compactions: fc.nat(1),
+  handovers: fc.nat(2),
+});
+const outcomes = some({
+  tools: fc.nat(2),
+  repeated: fc.boolean(),
+  claim: fc.constantFrom("done", "blocked", "unclear"),
+  cut: fc.constantFrom("hung", "degenerate", "repeating"),
+});
+const results = fc.tuple(fc.boolean(), maybe(fc.nat(9))).map((pair) => checked(...pair));
 
-function* decisions(given, sequence) {
-  let state = loop.opened(loop.turnedOn(loop.INITIAL, "G", given, 0));
-  for (const [more, round] of sequence) {
-    const facts = factsOf(state, more, round);
-    const decision = loop.decide(state, facts);
-    const next = decision.plan.stop ? decision.state : loop.opened(decision.state);
-    yield { before: state, facts, plan: decision.plan, next };
-    if (decision.plan.stop) return;
-    state = next;
+/** Rounds that have been judged, and then perhaps one that has failed. */
+const histories = fc.record({
+  rounds: fc.array(fc.tuple(outcomes, results), { maxLength: 15, size: "max" }),
+  failed: maybe(failures),
+  now: fc.nat(1e8),
+  cost: fc.nat(5),
+});
+
+function* statesOf(given, { rounds, failed, now }) {
+  let state = woken(started(given), 0);
+  for (const [more, result] of rounds) {
+    state = { ...loop.opened(state), outcome: outcome(more) };
+    if (given.check) state = patched(state, afterCheck(state, result, now, 0));
+    yield (state = judged(state, now + 2));
+  }
+  if (failed)
+    yield {
+      ...loop.opened(state),
+      outcome: outcome({ end: "broke", tools: 0 }),
+      failure: failure(failed),
+      restAt: now + 2,
+    };
+}
+
+function* decisions(given, history) {
+  const { now, cost } = history;
+  for (const state of statesOf(given, history)) {
+    const done = ["look", "hashScripts", "begin", "rescue"];
+    yield { state, now: now + 2, step: next(state, facts({ now: now + 2, cost, done })) };
   }
 }
 
 property(
-  "only an uncured overflow stops a plain loop, which never hands over or changes model",
-  events,
-  (sequence) => {
-    for (const { facts, plan, next } of decisions({}, sequence)) {
-      const overflow = facts.failure?.kind === "overflow" && !facts.round.cured;
-      assert.ok(!plan.stop || (plan.stop === "overflow" && overflow && facts.failure.repeats > 1));
-      assert.ok(!plan.compact || overflow);
-      assert.ok(!plan.handover && !next.notes.includes("rescue"));
+  "only an overflow that two handovers have not cured stops a plain loop, which has no task",
+  histories,
+  (history) => {
+    for (const state of statesOf({}, history)) {
+      const step = next(state, facts({ now: 1e12, cost: 1e6 }));
+      const { kind, cured, handovers } = state.failure ?? {};
+      const overflow = kind === "overflow" && !cured;
+      assert.equal(step.do === "stop", overflow && handovers === 2);
+      assert.equal(step.do === "send", !overflow);
     }
   },
 );
 
-property(
-  "delays stay within their caps, and rounds go up by one at most",
-  options,
-  events,
-  (given, sequence) => {
-    for (const { before, facts, plan, next } of decisions(given, sequence)) {
-      const cap = Math.max(240, Math.min(900, facts.failure?.retryAfter ?? 0), given.delay ?? 0);
-      assert.ok(plan.wait >= 0 && plan.wait <= cap);
-      assert.ok([0, 1].includes(next.iteration - before.iteration));
-    }
-  },
-);
+property("waits stay within their caps", options, histories, (given, history) => {
+  for (const { state, step, now } of decisions(given, history)) {
+    const cap = Math.max(240, Math.min(900, state.failure?.retryAfter ?? 0), given.delay ?? 0);
+    assert.ok(step.do !== "wait" || (step.until > now && step.until <= now + cap * 1000));
+  }
+});
 
 property(
   "no round starts past a limit, and a red check is never done",
   options,
-  events,
-  (given, sequence) => {
-    for (const { facts, plan, next } of decisions(given, sequence)) {
-      if (plan.stop === "done" && given.check) assert.ok(facts.check.passed);
-      if (plan.stop) continue;
-      assert.ok(next.iteration <= (given.max ?? Infinity));
-      assert.ok(facts.cost < (given["max-cost"] ?? Infinity));
-      assert.ok(facts.now < (given["max-time"] ?? Infinity) * 1000);
+  histories,
+  (given, history) => {
+    for (const { state, step, now } of decisions(given, history)) {
+      if (step.ending === "done" && given.check) assert.ok(state.check.passed);
+      if (step.do !== "send") continue;
+      assert.ok(loop.opened(state).iteration <= (given.max ?? Infinity));
+      assert.ok(history.cost < (given["max-cost"] ?? Infinity));
+      assert.ok(now < (given["max-time"] ?? Infinity) * 1000);
+    }
+  },
+);
+
+property(
+  "a feature's members change only its own fields, its part of the row and its notes",
+  options,
+  histories,
+  (given, history) => {
+    for (const state of statesOf(given, history)) {
+      const over = { ...loop.opened(state), outcome: outcome() };
+      for (const feature of FEATURES) {
+        const { fields = {} } = feature;
+        const patch = {
+          ...feature.judge?.(over, state, {}),
+          ...feature.opened?.(state),
+          ...feature.turnedOn?.(state, loop.INITIAL),
+        };
+        const allowed = [...Object.keys(fields), "found", "row", "notes"];
+        assert.deepEqual(
+          Object.keys(patch).filter((key) => !allowed.includes(key)),
+          [],
+        );
+      }
     }
   },
 );
@@ -167,12 +192,12 @@ property("echoed options parse back to themselves, before or after a goal", opti
 
 const stateEntry = (data) => ({ type: "custom", customType: "pi-loop-state", data, timestamp: "2030-01-01" });
 
-property("folding the written entries gives the state back", options, events, (given, sequence) => {
+property("folding the written entries gives the state back", options, histories, (given, history) => {
   const log = loop.emptyLog();
-  for (const { next } of decisions(given, sequence)) {
-    const change = loop.changes(log.state, next);
+  for (const state of statesOf(given, history)) {
+    const change = loop.changes(log.state, state);
     if (change) loop.fold(log, stateEntry(JSON.parse(JSON.stringify(change))));
-    assert.deepEqual(log.state, next);
+    assert.deepEqual(log.state, state);
   }
 });
 
@@ -188,7 +213,7 @@ property(
     const log = loop.emptyLog();
     for (const data of entries) loop.fold(log, stateEntry(data));
     const state = { ...log.state, phase: "running" };
-    assert.ok(loop.decide(state, factsOf(state)).plan.wait >= 0);
+    assert.ok(next(state, facts()).do);
     assert.match(loop.instruction(state), /^Loop round \d/);
     assert.match(loop.statusLine(state, { count: 0 }, 0), /^∞ loop #\d/);
   },
@@ -232,6 +257,10 @@ property(
         .shapeContext(messages, { state, goals })
         .map(({ role, content, summary }) => [role, content ?? summary]);
       assert.deepEqual(context.slice(0, previous.length), previous);
+      assert.doesNotMatch(
+        context.map(([role]) => role).join(" "),
+        /(?:user|custom|Summary|Result) (?:user|custom)/,
+      );
       assert.ok([roundGoal, state.goal].some((goal) => JSON.stringify(context).includes(goal)));
       previous = context;
     };

@@ -1,8 +1,9 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import { complete, internals, mergeOptions, parseCommand, Refusal } from "../../index.ts";
-import habits from "../fixtures/habits.json" with { type: "json" };
-import shared from "../fixtures/command-lines.json" with { type: "json" };
+import { complete, internals, mergeOptions, parseCommand, Refusal } from "../../../index.ts";
+import { table } from "../../harness/states.js";
+import habits from "../../fixtures/habits.json" with { type: "json" };
+import shared from "../../fixtures/command-lines.json" with { type: "json" };
 
 const MORE = [
   { typed: "Tidy up\u00a0--max\u00a03", goal: "Tidy up", options: { max: 3 } },
@@ -134,3 +135,12 @@ test("a prompt template is filled in once, as Pi does it", () => {
   const template = "$1|$2|$3|$@|$ARGUMENTS|${3:-none}|${@:2}|${@:1:1}";
   assert.equal(internals.fillTemplate(template, '$2 "b c"'), "$2|b c||$2 b c|$2 b c|none|b c|$2");
 });
+
+table("slips of a command", internals.commandMeant, [
+  ...["stauts", "Staus?", "statu", "/status"].map((goal) => [goal, "/loop status"]),
+  ...["stpo", "sotp it now", "stopp!"].map((goal) => [goal, "/loop stop"]),
+  ["pasue", "/loop pause"],
+  ["hlep", "/loop help"],
+  ["branch", "/loop-branch"],
+  ...["refactor", "lint", "stop the leak", "step through the parser"].map((goal) => [goal, undefined]),
+]);

@@ -1,9 +1,17 @@
 import assert from "node:assert/strict";
 import test from "node:test";
 import { visibleWidth } from "@earendil-works/pi-tui";
-import { handover, INITIAL, instruction, internals, readRounds } from "../../index.ts";
-import { call, reply, tick } from "../harness/entries.js";
-import { checked, simulate } from "../harness/simulation.js";
+import {
+  emptyLog,
+  handover,
+  INITIAL,
+  instruction,
+  internals,
+  readRounds,
+  statusLine,
+} from "../../../index.ts";
+import { call, reply, tick } from "../../harness/entries.js";
+import { checked, started } from "../../harness/states.js";
 
 const { roomFor, roundsTable, statusReport } = internals;
 const upTo = (n) => Array.from({ length: n }, (_, i) => i + 1);
@@ -73,7 +81,7 @@ test("the handover and the check's tail are sized to the window", () => {
 test("the table shows the last rounds and those that set a best, within 80 columns", () => {
   const row = { seconds: 3725, cost: 12.5, passed: true, score: -1234.56789012, fate: "back", files: 1200 };
   const rows = upTo(3000).map((round) => ({ ...row, round, best: round === 7, report: "长".repeat(70) }));
-  const lines = roundsTable(rows).split("\n");
+  const lines = roundsTable(INITIAL, rows, 0).split("\n");
   assert.match(lines[0], /^Round +Time +Cost +Check +Score +Fate +Files +Report/);
   assert.match(lines[1], /^7 +1h2m5s +\$12\.50 +✓ +-1234\.568\* +taken back +1200 +长/);
   assert.deepEqual(
@@ -85,8 +93,17 @@ test("the table shows the last rounds and those that set a best, within 80 colum
 });
 
 test("the status gives a rate an hour only after an hour", () => {
-  const { log } = simulate({ check: "c" }, { check: () => checked(false) }, { requests: 4 });
-  log.state.startedAt = 1;
-  assert.match(statusReport(log, 9000), /^Productive +4 rounds$/m);
-  assert.match(statusReport(log, 7_200_001), /^Productive +4 rounds, 2\.0 an hour$/m);
+  const log = { ...emptyLog(), state: { ...started(), startedAt: 1, productive: 4 } };
+  assert.match(statusReport(log, 9000, "here"), /^Productive +4 rounds$/m);
+  assert.match(statusReport(log, 7_200_001, "here"), /^Productive +4 rounds, 2\.0 an hour$/m);
+});
+
+test("an instruction without notes stays within 450 bytes and the goal, a million rounds in", () => {
+  for (const options of [{}, { "until-done": true }, { "until-done": true, check: "c" }]) {
+    assert.ok(Buffer.byteLength(instruction({ ...started(options), iteration: 1e6 })) <= 451);
+  }
+});
+
+test("a round's number never exceeds the limit beside it", () => {
+  assert.equal(statusLine({ ...started({ max: 2 }), iteration: 14 }, { count: 0 }, 0), "∞ loop #14");
 });

@@ -1,8 +1,9 @@
 // Reading rounds from a session's entries.
 import assert from "node:assert/strict";
 import test from "node:test";
-import { emptyLog, INITIAL, internals, opened, readRounds, turnedOn } from "../../index.ts";
-import { call, compaction, error, reply, tick, user } from "../harness/entries.js";
+import { emptyLog, INITIAL, internals, opened, readRounds, turnedOn } from "../../../index.ts";
+import { call, compaction, error, reply, tick, user } from "../../harness/entries.js";
+import { table } from "../../harness/states.js";
 
 const edit = (path, more) => call("edit", { path }, more);
 
@@ -76,3 +77,12 @@ test("a round that overflows for the third time is cut", () => {
   const after = (hops) => settle([...Array(hops).fill(hop).flat(), ...hop.slice(0, 3)]).outcome.cut;
   assert.deepEqual([after(2), after(3)], [undefined, "overflowing"]);
 });
+
+table("a round's one line", internals.headline, [
+  ["## Summary\n\nAdded the lexer.", "Added the lexer."],
+  ["Done.\n\nHere's what I did:\n- **Fixed** the parser", "Fixed the parser"],
+  ["✅ Round 3 complete!\n---\n```sh\nls\n```\n1. Split `a.js`", "Split `a.js`"],
+  ["<think>\nHmm\n</think>\n# Faster scans", "Faster scans"],
+  ["修好了解析器", "修好了解析器"],
+  ["Done.", "Done."],
+]);

@@ -1,0 +1,52 @@
+import assert from "node:assert/strict";
+import test from "node:test";
+import { internals } from "../../../index.ts";
+import figures from "../../fixtures/figures.json" with { type: "json" };
+import { table } from "../../harness/states.js";
+
+function read(text, name, unit = null) {
+  const sighting = internals.findFigure(text, name);
+  return sighting ? internals.scoreOf(sighting, unit) : {};
+}
+
+test("lines as tools print them", () => {
+  for (const { text, name, score, between: [low, high] = [] } of figures.lines) {
+    const { score: found = null } = read(text, name);
+    assert.ok(low ? found >= low && found <= high : found === score, `${text}: ${found}`);
+  }
+});
+
+table("more lines", ([name, text]) => read(text, name).score, [
+  [["passed", "=== 3 failed, 9 passed in 0.52s ==="], 9],
+  [["failed", "Tests:       3 failed, 9 passed, 12 total"], 3],
+  [["failing", "  9 passing (12ms)\n  2 failing"], 2],
+  [["errors", "Found 0 warnings and 6 errors."], 6],
+  [["failed", "3 tests failed"], 3],
+  [["loss", "epoch 3 | loss=0.25 | acc=0.9"], 0.25],
+  [["Requests/sec", "Requests/sec:  12,345.67"], 12_345.67],
+  [["time", "time: 5\nThe time limit is 60\nsetup time 9"], 5],
+  [["elapsed", "elapsed 1:02.50"], 62.5],
+  [["fail", "pass 7 fail 2"], undefined],
+  [["mean", '[{"mean": 1}, {"mean": 2}]'], undefined],
+  [["time", "time: 0,987"], undefined],
+]);
+
+test("a series is in the unit of its first reading", () => {
+  const more = [
+    { name: "n", texts: ["n: 1.2k ops/s", "n: 980 ops/s", "n: 2M ops/s"], scores: [1.2, 0.98, 2000] },
+    { name: "n", texts: ["n: 1 MiB/s", "n: 512 KiB/s", "n: 512 KiB"], scores: [1, 0.5, null] },
+    { name: "n", texts: ["n: 5 tests", "n: 1 test", "n: 50%", "n: 0"], scores: [5, 1, 50, 0] },
+  ];
+  for (const { name, texts, scores } of [...figures.series, ...more]) {
+    const { unit } = read(texts[0], name);
+    assert.deepEqual(
+      texts.map((text) => read(text, name, unit).score ?? null),
+      scores,
+    );
+  }
+});
+
+test("a line that leaves doubt is quoted, and so is a unit that cannot be converted", () => {
+  assert.match(read("TOTAL  120  30  75%", "TOTAL").warning, /^"TOTAL 120 30 75%" is ignored/);
+  assert.match(read("speed: 80 MB/s", "speed", "ms").warning, /80 MB\/s.*was in ms/);
+});
