@@ -3,14 +3,13 @@ import { execFileSync } from "node:child_process";
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import { internals } from "../index.ts";
+import { SessionManager } from "@earendil-works/pi-coding-agent";
+import { INITIAL, internals } from "../index.ts";
 import { commitAll } from "../test/harness/git.js";
 import { sleep } from "../test/harness/wait.js";
 import { median, timed } from "./measure.js";
 
 const [CHANGED, FOLDERS, ROUNDS] = [10, 100, 45];
-const CHAIN = "refs/pi-loop/bench";
-const sessionManager = { getSessionId: () => "bench", getSessionFile: () => undefined };
 
 const pathOf = (project, i) => join(project, `${i % FOLDERS}`, `${i}.txt`);
 
@@ -25,17 +24,24 @@ function createRepository(size) {
 /** Medians in ms: git's commit, the checkpoint after a round, and that with the snapshot before the round. */
 export async function checkpointTimes(size) {
   const [plain, looped] = [createRepository(size), createRepository(size)];
-  // Git reads again every file that is as new as its index.
-  await sleep(1100);
+  // Both read again every file that is very new.
+  await sleep(2100);
   for (const { git } of [plain, looped]) git("status");
-  const repository = await internals.Repository.open({ cwd: looped.project, sessionManager });
+  const sessionManager = SessionManager.inMemory(looped.project);
+  const display = { say: console.error, warnOnce() {}, isNews: () => true };
+  const tree = new internals.WorkingTree({
+    ctx: { cwd: looped.project, sessionManager },
+    display,
+    store: { rounds: () => [] },
+  });
+  let state = { ...INITIAL, options: { checkpoint: true }, owner: { session: "bench" } };
+  const perform = async (name) => {
+    state = internals.patched(state, await tree.perform(state, (files) => files[name]()));
+  };
   const times = { git: [], after: [], both: [] };
   for (let round = 0; round < ROUNDS; round++) {
-    let start;
-    const before = await timed(async () => {
-      start = await repository.snapshot(true);
-      await repository.commit(CHAIN, start, "Before");
-    });
+    state = { ...state, iteration: round, tree: null, found: {} };
+    const before = await timed(() => perform("begin"));
     for (let i = 0; i < CHANGED; i++) {
       for (const { project } of [plain, looped])
         writeFileSync(pathOf(project, round * CHANGED + i), `Round ${round}\n`);
@@ -45,9 +51,7 @@ export async function checkpointTimes(size) {
       await timed(() => execFileSync("sh", ["-c", command], { cwd: plain.project, env: plain.env })),
     );
     const after = await timed(async () => {
-      const end = await repository.snapshot(false);
-      await repository.diff(start, end);
-      await repository.commit(CHAIN, end, "Round");
+      for (const name of ["capture", "survey", "commit"]) await perform(name);
     });
     times.after.push(after);
     times.both.push(before + after);

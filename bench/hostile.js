@@ -76,6 +76,9 @@ const READERS = {
   "command line": parse,
   claim: loop.readClaim,
   score: (text) => loop.readScore(loop.findScore(text) ?? text),
+  figure: (text) => loop.findScore(text.replaceAll("a", "a "), "a"),
+  report: loop.internals.headline,
+  boxes: loop.internals.openBoxesIn,
   verdict: loop.readVerdict,
   error(errorMessage) {
     loop.errorKind({ stopReason: "error", errorMessage });
