@@ -113,6 +113,8 @@ interface Feature {
   rest?(state: State): number;
   standby?(state: State): number | undefined;
   fold?(log: Log, change: Partial<State>): void;
+  /** Its step of `shapeContext`, while the loop is on. */
+  shape?(messages: Message[], state: State): Message[];
 
   /** Looks at the options of a `/loop` on this machine, and may throw a Refusal. */
   admit?(loop: Loop, options: Options, given: Given): Promise<void>;
@@ -1662,7 +1664,7 @@ const CORE_NOTES: Record<string, NoteRow> = {
     when: ({ cut }) => cut === "overflowing",
   },
   toolless: {
-    says: "⚠ The last round made no tool call. Act with a tool now.",
+    says: "⚠ The last round made no tool call, so nothing in its reply was saved or run. Start this reply with a tool call.",
     when: ({ cut, tools }) => !cut && tools === 0,
   },
   failed: {
@@ -2190,7 +2192,11 @@ function shapeContext(messages: Message[], log?: Pick<Log, "goals" | "state">): 
     (message.role === "compactionSummary" && message.summary.startsWith("## Goal\n"));
   if (!log && !messages.some(isOurs)) return messages;
   const shaped = supersede(retire(conversation(messages), log?.state.base ?? Infinity));
-  return alternate(log ? supplyGoal(shaped, log) : shaped);
+  if (!log) return alternate(shaped);
+  const withGoals = supplyGoal(shaped, log);
+  return alternate(
+    FEATURES.reduce((soFar, feature) => feature.shape?.(soFar, log.state) ?? soFar, withGoals),
+  );
 }
 
 // ── Store ───────────────────────────────────────────────────────────────────────────────────────
@@ -4607,6 +4613,10 @@ const hearsClaims = ({ options }: State): boolean =>
   Boolean(options.check) || implies(options, "end") || implies(options, "handover");
 
 const VERIFY_NOTES: Record<string, NoteRow> = {
+  unchanged: {
+    says: "The last round changed no file, and code in a reply is not saved. Start this reply with a tool call.",
+    when: ({ cut, tools, files, passed }) => !cut && tools > 0 && files === 0 && passed === false,
+  },
   regression: {
     says: "The score got worse. Look at the recent changes and mend the regression first.",
     when: (round, { options }) => round.dropped && !implies(options, "attempts"),
@@ -7259,6 +7269,17 @@ function givesStrategy(stuck: number): boolean {
   return stuck > 0 && stuck !== RUNG.rescue && stuck !== RUNG.handover;
 }
 
+/** A weak model copies its own replies, so it is not shown those that were a whole round without a tool call. */
+function withoutTalk(messages: Message[], { options }: State): Message[] {
+  if (!unsticks(options)) return messages;
+  return messages.map((message, i) => {
+    if (message.role !== "assistant" || !isInstruction(messages[i - 1])) return message;
+    return message.content.some(({ type }) => type === "toolCall")
+      ? message
+      : { ...message, content: [NO_REPLY] };
+  });
+}
+
 // Words
 
 const STRATEGIES = {
@@ -7398,6 +7419,7 @@ const unstick: Feature = {
       ? { penaltyUntil: 0, unforced: unforced || toolless > 0 }
       : {},
   judge: climbLadder,
+  shape: withoutTalk,
   rest: ({ stuck }) => (givesStrategy(stuck) ? doubled(LADDER, stuck) : 0),
   hooks(loop) {
     const { pi, driver, store } = loop;

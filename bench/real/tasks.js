@@ -64,7 +64,7 @@ export const TASKS = {
 export const CHECK = `output=$(PYTHONPATH=. python3 -B "$(dirname "$0")/checks.py" 2>&1)
 status=$?
 echo "$output" | grep -E '^\\w*Error|assertEqual'
-echo "failing: $(echo "$output" | grep -cE '^(FAIL|ERROR):|^(Import|Syntax|Indentation|ModuleNotFound)Error')"
+echo "$output" | grep -q '^Ran ' && echo "failing: $(echo "$output" | grep -cE '^(FAIL|ERROR):')"
 exit $status
 `;
 

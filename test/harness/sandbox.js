@@ -60,6 +60,8 @@ export async function createSandbox(script, options = {}) {
       defaultProvider: "scripted",
       defaultModel: "worker",
       quietStartup: true,
+      // A reply may be held for as long as a second Pi waits for a free core.
+      httpIdleTimeoutMs: 3_600_000,
       ...settings,
     }),
   });

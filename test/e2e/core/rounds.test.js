@@ -80,7 +80,7 @@ sideBySide("rounds", () => {
       await pi.type("/loop Work");
       assert.match((await box.round(2)).instruction, /no tool call/);
       assert.match((await box.round(3)).instruction, /Find the cause first/);
-      assert.match((await box.round(4)).instruction, /ask to go on\.$/);
+      assert.match((await box.round(4)).instruction, /ask to go on\.\n\nUse your tools\.$/);
       await pi.shows(/^∞ loop #4$/);
       for (const text of ["∞ loop #1", "∞ loop #2 ⚠", "∞ loop #2 · 1 tool (1 failed)", "∞ loop #3 ✗"]) {
         assert.ok(pi.statuses.includes(text), text);

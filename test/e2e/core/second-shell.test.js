@@ -69,7 +69,7 @@ sideBySide("from a second Pi", () => {
 
   scenario(
     "a plain prompt is answered, with a warning",
-    { script: steps(bash("sleep 600"), say("Four.")) },
+    { script: steps(bash("sleep 3600"), say("Four.")) },
     async (box) => {
       await startPrint(box, "/loop Work");
       await box.request(1);

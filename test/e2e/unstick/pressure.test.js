@@ -36,6 +36,37 @@ sideBySide("after a round without a tool call", () => {
     );
   }
 
+  for (const [options, shown] of [
+    ["--unstick", false],
+    ["", true],
+  ]) {
+    scenario(
+      `its reply is ${shown ? "shown again in a plain loop" : "kept from the model, and stays in the session"}`,
+      { script: steps(say("I would fix it."), bash("true"), say("Fixed.")) },
+      async (box) => {
+        const pi = await startPi(box);
+        await pi.type(`/loop Work ${options}`);
+        const { messages } = (await box.round(3)).body;
+        assert.equal(JSON.stringify(messages).includes("I would fix it."), shown);
+        assert.match(JSON.stringify(messages), /Fixed\./);
+        assert.match(JSON.stringify(box.entries(box.sessionFiles()[0])), /"text":"I would fix it\."/);
+        const earlier = box.requests[1].body.messages;
+        assert.deepEqual(messages.slice(0, earlier.length), earlier);
+      },
+    );
+  }
+
+  scenario(
+    "or without a change, a red check comes with the news that nothing was saved",
+    { script: steps(bash("true"), say("x = 2"), bash("echo 2 > x"), say("Written.")) },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type('/loop Work --check "false"');
+      assert.match((await box.round(2)).instruction, /changed no file, and code in a reply is not saved/);
+      assert.doesNotMatch((await box.round(3)).instruction, /not saved/);
+    },
+  );
+
   const picky = (request) =>
     choice(request) ? fail(400, "tool_choice is not supported") : request.round < 3 ? say("Talk.") : HANG;
   scenario("a provider that rejects that is not asked again", { script: picky }, async (box) => {

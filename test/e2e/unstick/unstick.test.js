@@ -211,7 +211,7 @@ sideBySide("getting unstuck", () => {
       const pi = await startPi(box);
       await pi.type("/loop Work");
       const { instructions } = await box.round(11);
-      assert.ok(instructions.every((text) => text.endsWith("ask to go on.")));
+      assert.ok(instructions.every((text) => text.endsWith("ask to go on.\n\nUse your tools.")));
     },
   );
 });
