@@ -4287,7 +4287,7 @@ function markdownIn(goal: string): string[] {
 }
 
 function openBoxesIn(text: string): string[] {
-  const prose = text.replace(/^[ \t]*(```|~~~)[^]*?^[ \t]*\1|<!--[^]*?-->/gm, "");
+  const prose = text.replace(/^[ \t]*(```|~~~)[^]*?^[ \t]*\1|<!--(?:(?!<!--)[^])*?-->/gm, "");
   const boxes = prose.matchAll(/^[ \t>]*(?:[-*+]|\d+[.)])[ \t]+\[[ \u00a0]\](.*)/gm);
   return [...boxes].map(([, item = ""]) => oneLine(item, CHARS.line / 2));
 }

@@ -29,6 +29,9 @@ const UNITS = [
   "--watch ",
   "no ",
   "limit ",
+  "<!--",
+  "- [ ] ",
+  "a: [1 ms ",
 ];
 const LEADS = [
   "",

@@ -33,7 +33,9 @@ const peakMegabytes = (pid) =>
 async function contestant(extension, goal) {
   let arrival = Promise.withResolvers();
   const script = (request) => new Promise((reply) => arrival.resolve({ request, reply }));
-  const box = await createSandbox(script, { files: FILES, load: ["-e", extension], keep: false });
+  // After a compaction, the floor sends two user turns in a row.
+  const strict = extension !== FLOOR;
+  const box = await createSandbox(script, { files: FILES, load: ["-e", extension], keep: false, strict });
   box.env.INSTRUCTION_LENGTH = instruction({ ...INITIAL, goal, iteration: 100 }).length;
   const pi = await startPi(box);
   await pi.type(`/loop ${goal}`);
@@ -106,7 +108,7 @@ export async function resume(session, repeats = 7) {
       ["floor", FLOOR],
       ["loop", ROOT],
     ]) {
-      const box = await createSandbox(() => HANG, { load: ["-e", extension] });
+      const box = await createSandbox(() => HANG, { load: ["-e", extension], strict: extension !== FLOOR });
       box.write({
         "session.jsonl": [JSON.stringify({ ...JSON.parse(header), cwd: box.project }), ...entries].join("\n"),
       });

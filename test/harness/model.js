@@ -117,7 +117,7 @@ async function answer(request, reply, response, dialect) {
   response.end();
 }
 
-export async function startModel(script, { keep = true, api = "openai-completions" } = {}) {
+export async function startModel(script, { keep = true, strict = true, api = "openai-completions" } = {}) {
   const model = { script, api, requests: [], rejected: [] };
   const dialect = DIALECTS[api];
   async function serve(incoming, response) {
@@ -131,7 +131,7 @@ export async function startModel(script, { keep = true, api = "openai-completion
     });
     response.on("close", () => (request.closedAt = Date.now()));
     if (keep) model.requests.push(request);
-    const broken = breaksTurns(request);
+    const broken = strict && breaksTurns(request);
     if (broken) model.rejected.push(broken);
     const tooSmall = request.maxTokens <= STUB_TOKENS && stub(request.maxTokens);
     const reply = broken ? fail(400, broken) : tooSmall || (await model.script(request));

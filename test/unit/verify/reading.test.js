@@ -114,4 +114,5 @@ table("Markdown files in a goal", (goal) => markdownIn(goal).at(-1), [
 table("open boxes", (text) => openBoxesIn(text).join("|"), [
   ["- [ ] a\r\n\t* [ ] b\r\n1. [ ] c\n> + [ ] d", "a|b|c|d"],
   ["- [x] a\n- [X] b\nUse - [ ] for a box\n```\n- [ ] c\n```\n<!--\n- [ ] d\n-->", ""],
+  ["- [ ] Parse <!--\n- [ ] b\n<!-- a note -->", "Parse <!--|b"],
 ]);
