@@ -5494,6 +5494,7 @@ function chainOf({ owner }: State): string {
   return `refs/pi-loop/${owner.session}`;
 }
 
+/** A line that an 80-column screen wraps could not be pasted into a shell. */
 function gitCommands(state: State): Part {
   const { firstCommit, bestCommit } = state;
   if (!firstCommit) return undefined;
@@ -5501,10 +5502,13 @@ function gitCommands(state: State): Part {
   return `/loop-branch makes a branch of the work. To see each round, and all changes:
   git log --stat ${chain}
   git diff ${firstCommit.slice(0, 10)} ${chain}
-These two overwrite and delete files, with any edits of yours since the last
+These overwrite and delete files, and lose any edits of yours since the last
 round, to bring back ${bestCommit ? "the best version" : "the files as they were at the start"}:
-  git restore --overlay --source=${wanted} :/
-  git diff-tree -r -z --name-only --diff-filter=A ${wanted} ${chain} -- :/ | (cd "./$(git rev-parse --show-cdup)" && xargs -0 rm -f --)`;
+  (cd "./$(git rev-parse --show-cdup)" &&
+    last=${chain} &&
+    git diff-tree -r -z --name-only --diff-filter=A ${wanted} $last |
+    xargs -0 rm -f -- &&
+    git restore --overlay --source=${wanted} :/)`;
 }
 
 function gapLine([path, why]: [string, string]): string {
@@ -6530,7 +6534,7 @@ class RoundFiles {
     const source = found.commit?.slice(0, 10) ?? `${chainOf(this.state)}~`;
     const text = joined(
       "\n",
-      `Round ${iteration} was taken back: ${namesOf(undone)}. To get a file back: git restore --source=${source} :/FILE`,
+      `Round ${iteration} was taken back: ${namesOf(undone)}. To get a file back:\n  git restore --source=${source} :/FILE`,
       this.patch.found.left && `It has left ${this.patch.found.left}.`,
       users &&
         `${users} was there before the loop, and is untracked. To exempt such a file, add it to .git/info/exclude.`,

@@ -13,6 +13,7 @@ import {
   startPi,
   usersState,
 } from "../../harness/scenario.js";
+import { startTerminal } from "../../harness/terminal.js";
 
 const files = { ms: "100\n", "test/run.sh": "true\n", old: "1\n2\n", ".gitattributes": "*.txt text\n" };
 const FASTER = `/loop Work --keep-best --protect test --minimize time --check 'echo time: $(cat ms)'`;
@@ -105,12 +106,14 @@ sideBySide("/loop-branch", () => {
   );
 
   scenario(
-    "the printed commands bring back the files of the start, with a warning",
+    "the commands, copied off an 80-column screen, bring back the files of the start, with a warning",
     { files, script: doing("mkdir ../new; touch ../new/a 'b c'; rm old; echo 1 > ms") },
     async (box) => {
       const git = commitAll({ ...box, project: box.root });
-      const { stderr } = await print(box, "/loop Work --checkpoint --max 1");
-      const [, commands] = /overwrite and delete[^]*at the start:\n([^]*)/.exec(stderr);
+      const terminal = await startTerminal(box);
+      await terminal.type("/loop Work --checkpoint --max 1");
+      const printed = /overwrite and delete[^]*at the start:\n([^]*?)\n\n/;
+      const [, commands] = printed.exec(await terminal.shows(printed));
       execFileSync("sh", ["-ec", commands], { cwd: box.project, env: box.env });
       assert.equal(git("status", "--short", "--", ":!agent"), "");
     },

@@ -258,7 +258,7 @@ sideBySide("no surprise afterwards", () => {
       box.write({ "results.tsv": "" });
       const { stderr } = await print(box, `${FASTER} --max 2`);
       assert.equal(count(stderr, "add it to .git/info/exclude"), 1);
-      const [, command] = /Round 2 was taken back: ms, results\.tsv\. To get a file back: git (.*)/.exec(
+      const [, command] = /Round 2 was taken back: ms, results\.tsv\. To get a file back:\n +git (.*)/.exec(
         stderr,
       );
       git(...command.replace("FILE", "results.tsv").split(" "));
