@@ -74,6 +74,12 @@ sideBySide("the best", () => {
   for (const [what, command, idea, expected] of [
     ["the goal", "/loop Other work", "echo 1 > ms; touch red", "1 back"],
     ["the check", "/loop --check 'echo time: $(cat ms)0'", "echo 90 > ms", "900 kept"],
+    [
+      "the check, with a worse result,",
+      "/loop --check 'echo time: $(cat ms)0'",
+      "echo 110 > ms",
+      "1100 back",
+    ],
     ["the direction", "/loop --minimize off --maximize time", "echo 90 > ms", "90 back"],
   ]) {
     const reply = held();
