@@ -29,3 +29,9 @@ export function usersState(git) {
     git("config", "--local", "--list"),
   ].join("\n");
 }
+
+/** Runs the commands that a report gives for bringing back a version, as if pasted into a shell. */
+export function bringBack(box, version, report) {
+  const [, commands] = new RegExp(`overwrite and delete[^]*${version}:\\n((?: {2}.*\\n?)+)`).exec(report);
+  execFileSync("sh", ["-ec", commands], { cwd: box.project, env: box.env });
+}

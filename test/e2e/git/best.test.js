@@ -2,6 +2,7 @@ import {
   assert,
   bash,
   chainIn,
+  bringBack,
   commitAll,
   doing,
   HANG,
@@ -142,11 +143,11 @@ sideBySide("--keep-best", () => {
   });
 
   scenario("/loop-off-now leaves the files, and says how to get the best", { files }, async (box) => {
-    const { git, pi } = await inUnfinishedRound(box);
+    const { pi } = await inUnfinishedRound(box);
     await pi.type("/loop-off-now");
     const ending = await pi.notice(/you stopped it/);
     assert.equal(box.peek("ms"), "1\n");
-    git(.../the best version:[^]*git (restore.*)/.exec(ending)[1].split(" "));
+    bringBack(box, "the best version", ending);
     assert.equal(box.peek("ms"), "50\n");
   });
 });

@@ -1,8 +1,8 @@
-import { execFileSync } from "node:child_process";
 import { join } from "node:path";
 import {
   assert,
   bash,
+  bringBack,
   commitAll,
   doing,
   gitIn,
@@ -112,9 +112,7 @@ sideBySide("/loop-branch", () => {
       const git = commitAll({ ...box, project: box.root });
       const terminal = await startTerminal(box);
       await terminal.type("/loop Work --checkpoint --max 1");
-      const printed = /overwrite and delete[^]*at the start:\n([^]*?)\n\n/;
-      const [, commands] = printed.exec(await terminal.shows(printed));
-      execFileSync("sh", ["-ec", commands], { cwd: box.project, env: box.env });
+      bringBack(box, "at the start", await terminal.shows(/git restore.*\)/));
       assert.equal(git("status", "--short", "--", ":!agent"), "");
     },
   );

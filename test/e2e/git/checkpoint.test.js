@@ -2,6 +2,7 @@ import { mkdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import {
   assert,
+  bringBack,
   chainIn,
   commitAll,
   count,
@@ -46,12 +47,12 @@ sideBySide("--checkpoint", () => {
       assert.deepEqual(filesAt(git, chain), [".gitignore", "a", "new é", "untracked"]);
       assert.equal(git("show", `${chain}~2:b`), "unstaged\n");
 
-      const [log, diff, restore] = stderr.match(/(?<=^ {2}git ).*/gm).map((line) => line.split(" "));
+      const [log, diff] = stderr.match(/(?<=^ {2}git ).*/gm).map((line) => line.split(" "));
       assert.match(git(...log), /Round 3: Did 3/);
       assert.match(git(...diff), /^-unstaged/m);
       box.write({ a: "spoilt" });
       rmSync(join(box.project, ".git/hooks"), { recursive: true });
-      git(...restore);
+      bringBack(box, "the best version", stderr);
       assert.equal(box.peek("a"), "2\n");
     },
   );
