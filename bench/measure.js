@@ -8,6 +8,8 @@ import { createSandbox, ROOT } from "../test/harness/sandbox.js";
 import { until } from "../test/harness/wait.js";
 
 const FLOOR = join(import.meta.dirname, "floor.js");
+/** After a compaction the floor sends two user turns in a row, so its server is not strict. */
+const loading = (extension) => ({ load: ["-e", extension], strict: extension !== FLOOR });
 
 /**
  * What the server reports for each message, about the true average. By size, retired instructions would
@@ -33,9 +35,7 @@ const peakMegabytes = (pid) =>
 async function contestant(extension, goal) {
   let arrival = Promise.withResolvers();
   const script = (request) => new Promise((reply) => arrival.resolve({ request, reply }));
-  // After a compaction, the floor sends two user turns in a row.
-  const strict = extension !== FLOOR;
-  const box = await createSandbox(script, { files: FILES, load: ["-e", extension], keep: false, strict });
+  const box = await createSandbox(script, { ...loading(extension), files: FILES, keep: false });
   box.env.INSTRUCTION_LENGTH = instruction({ ...INITIAL, goal, iteration: 100 }).length;
   const pi = await startPi(box);
   await pi.type(`/loop ${goal}`);
@@ -108,7 +108,7 @@ export async function resume(session, repeats = 7) {
       ["floor", FLOOR],
       ["loop", ROOT],
     ]) {
-      const box = await createSandbox(() => HANG, { load: ["-e", extension], strict: extension !== FLOOR });
+      const box = await createSandbox(() => HANG, loading(extension));
       box.write({
         "session.jsonl": [JSON.stringify({ ...JSON.parse(header), cwd: box.project }), ...entries].join("\n"),
       });
