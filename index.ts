@@ -7,7 +7,8 @@
  *   Pure:      Settings, Features, Command line, State, Reading, Policy, Words, Context
  *   Touch Pi:  Store, Effects, Pi workarounds, Owners, Wiring
  *
- * Each region after that is one `Feature`, in the same order inside. docs/design.md gives the reasons.
+ * Each region after that is one opt-in feature, in the same order inside. "Assembly", near the end, joins
+ * them, and has the order of all work between two rounds. docs/design.md walks through a round.
  */
 import { hash, randomUUID } from "node:crypto";
 import * as fs from "node:fs";
@@ -20,6 +21,7 @@ import * as Pi from "@earendil-works/pi-coding-agent";
 import * as Tui from "@earendil-works/pi-tui";
 import { type Static, type TSchema, Type } from "typebox";
 import { Compile } from "typebox/compile";
+import { Create } from "typebox/value";
 
 // ── Settings ────────────────────────────────────────────────────────────────────────────────────
 
@@ -56,19 +58,20 @@ const SECONDS = {
 
 const CHARS = {
   goal: 100_000,
-  shortGoal: 600,
-  line: 300,
+  shortGoal: 600, // The longest that every instruction repeats.
+  verb: 72, // The longest text that may still be a verb.
+  line: 300, // A goal, an error or a line of output, where it is shown in one line.
+  quoted: 150, // Names or a line, quoted inside a message.
+  marker: 300, // What is read around LOOP_DONE or LOOP_BLOCKED.
+  stub: 300, // The longest reply that counts as next to nothing.
   subject: 72,
   screen: 78,
   logLine: 120,
   shortestReport: 20,
   report: 4000,
-  roundBrief: 600,
-  briefs: 6200,
-  userMessage: 3000,
-  userMessages: 8000,
-  progress: 8000,
 };
+/** Characters of each part of a handover, and the least that an item is cut to. */
+const HANDED = { round: 600, rounds: 6200, message: 3000, messages: 8000, progress: 8000, least: 300 };
 
 /** Pi keeps `margin` of every window free, and its own prompt and tools take about `prompt`. */
 const TOKENS = { margin: 4096, prompt: 1600, fullSizeRoom: 26_000, realReply: 256 };
@@ -86,67 +89,48 @@ type Part = string | false | 0 | null | undefined;
 
 // ── Features ────────────────────────────────────────────────────────────────────────────────────
 
-/** An opt-in part of the product. The loop calls its members in the order of FEATURES. */
+/** What an opt-in part adds besides its tables, which "Assembly" joins. A Patch is of its own fields. */
 interface Feature {
-  options: Record<string, Option>;
-  /** The schema and first value of its own state, and the fields that a new start keeps. */
-  fields?: Type.TProperties;
-  initial?: Partial<State>;
-  lasting?: (keyof State)[];
-  /** Fields from which one line of the transcript is drawn, so that an entry holds all or none. */
-  drawn?: (keyof State)[][];
-  /** The schema of what its tasks find out about a round. */
-  findings?: Type.TProperties;
-  tasks?: Task[];
-  notes?: Record<string, NoteRow>;
-  endings?: Record<string, EndingRow>;
-  words?: Words;
-
-  /** Its part of a round's outcome, and of what the round is worth. */
-  read?(round: Round, background: Background): Partial<Outcome>;
-  worth?(state: State): Worth;
-  /** Its own fields after `/loop`, as an instruction goes out, and once a round is judged. */
-  turnedOn?(state: State, before: State): Patch;
-  opened?(state: State): Patch;
-  judge?(before: State, booked: State, worth: Worth): Patch;
-  /** Seconds that it asks to wait after a round; or the time until which no round is needed at all. */
-  rest?(state: State): number;
-  standby?(state: State): number | undefined;
+  lasting?: (keyof State)[]; // Its fields that a new start keeps.
+  drawn?: (keyof State)[][]; // Fields that make one line of the transcript, so an entry holds all or none.
   fold?(log: Log, change: Partial<State>): void;
-  /** Its step of `shapeContext`, while the loop is on. */
-  shape?(messages: Message[], state: State): Message[];
 
-  /** Looks at the options of a `/loop` on this machine, and may throw a Refusal. */
-  admit?(loop: Loop, options: Options, given: Given): Promise<void>;
-  /** Does something else than loop, if one of its options has the trait `errand`. */
-  errand?(loop: Loop, goal: string, options: Options): Promise<Errand | undefined>;
-  commands?: Record<string, CommandRow>;
-  hooks?(loop: Loop): void;
-  toolEnded?(loop: Loop, call: Call): Promise<Cut | undefined>;
-  /** Called with every heartbeat, and once the loop is off. */
-  alarms?(loop: Loop): void;
+  admit?(loop: Loop, options: Options, given: Given): Promise<void>; // May refuse a `/loop`.
+  turnedOn?(state: State, before: State): Patch;
+  opened?(state: State): Patch; // As an instruction goes out.
+  read?(round: Round, background: Background): Partial<Outcome>;
+  progress?(state: State): Progress;
+  judge?(before: State, booked: State, progress: Progress): Patch;
+  watchesUntil?(state: State): number | undefined; // The time until which no round is needed.
+
+  hooks?(loop: Loop): void; // Subscribes to Pi's events.
+  alarms?(loop: Loop): void; // With every heartbeat.
   ended?(loop: Loop): void;
+
+  /** `report` stands before the rules, `rules` in place of the last two, and `advice` after them. */
+  instruction?(state: State, room: number): { report?: Part; rules?: Part; advice?: Part };
+  results?(row: Findings): Part[]; // Of a round, wherever they are shown.
+  status?(state: State): Part[]; // In the status line.
+  summary?(log: Pick<Log, "state" | "totals">): Summary;
+  ending?(state: State, ending: Ending): Part[];
+  transcript?(change: Partial<State>): [line: string, expanded: string] | undefined;
+}
+
+/** A feature's share of `/loop status` and the ending. */
+interface Summary {
+  facts?: Record<string, Part>; // Lines of the status.
+  total?: Part; // Beside the ending's rounds and cost.
+  columns?: Record<string, Column>;
+  firstRow?: Findings;
+  footer?: Part;
+  result?: object; // Fields of the `pi-loop-result` entry.
 }
 
 /** New values for some fields. `found` adds to what is known of the round. */
 type Patch = Partial<State>;
 
-/** The order of all work between two rounds, across features. */
-const STAGES = {
-  /** As soon as a run is over, before anything else can touch the files. */
-  atOnce: ["recover", "capture"],
-  /** For a round that is over, whatever comes after it. */
-  after: ["guard", "measure", "assess", "record"],
-  /** Once the wait is over; a handover comes between the two. */
-  before: ["look", "refresh"],
-  last: ["ready"],
-} as const;
-type Stage = (typeof STAGES)[keyof typeof STAGES][number];
-
-/** A piece of work between two rounds. */
+/** A piece of work between two rounds. ORDER says when its turn comes. */
 interface Task {
-  name: string;
-  stage: Stage;
   due(state: State, moment: Moment): unknown;
   /**
    * With `doing`, the status line shows that word, and the user's message or a stop cuts it off. Any
@@ -157,46 +141,12 @@ interface Task {
 }
 
 /** What a round has come to. */
-interface Worth {
-  /** It has reached something that no round had; nothing more is needed for now. */
-  gained?: boolean;
-  satisfied?: boolean;
-  /** Its work is on trial and may yet be undone; it has been undone; so has that of many before it. */
-  pending?: boolean;
+interface Progress {
+  gained?: boolean; // It has reached something that no round had.
+  satisfied?: boolean; // Nothing more is needed for now.
+  pending?: boolean; // Its work is on trial, and may yet be undone.
   undone?: boolean;
-  stalled?: boolean;
-}
-
-interface Words {
-  /** In the instruction: before the rules, in place of the last two, and after them. */
-  report?(state: State, room: number): Part;
-  rules?(state: State): Part;
-  advice?(state: State): Part;
-  /** A round's results, wherever they are shown, and whether a handover recalls that round for long. */
-  results?(row: Findings): Part[];
-  recalls?(row: Row): boolean;
-  /** In the status line. */
-  activity?(state: State): Part;
-  status?(state: State): Part[];
-  /** In the table of rounds: columns, a first row, and which older rows get a star and stay. */
-  columns?: Record<string, Column>;
-  firstRow?(state: State): Findings | undefined;
-  starred?(row: Row): Part;
-  /** Lines of `/loop status`, lines of the ending, and what follows the table in both. */
-  facts?(log: Log): Record<string, Part>;
-  ending?(state: State, ending: Ending): Part[];
-  total?(state: State): Part;
-  footer?(state: State): Part;
-  /** What a state entry draws in the transcript: a line, and what it expands to. */
-  transcript?(change: Partial<State>): [line: string, more: string] | undefined;
-  /** Its fields of the `pi-loop-result` entry. */
-  result?(state: State): object;
-}
-
-/** One run in place of a loop. `done` gives its exit code. */
-interface Errand {
-  name: string;
-  done: Promise<number>;
+  stalled?: boolean; // Its changes, like those before them, have led nowhere.
 }
 
 interface CommandRow {
@@ -247,37 +197,32 @@ interface Kind<Stored extends TSchema = TSchema> {
   write(value: Value): string;
 }
 
-/** What an option implies: the loop has an end to reach, may hand over at any time, or does not start. */
+/** What an option implies. */
 interface Traits {
-  end: true;
-  handover: true;
-  errand: true;
-  /** The working tree is asked what each round has changed. A plain loop spawns no process for that. */
-  files: true;
+  end: true; // The loop has an end to reach.
+  handover: true; // It may hand over at any time.
+  files: true; // The working tree is asked what each round has changed. A plain loop spawns no process.
 }
 
 interface Option {
   kind: Kind;
   help: string;
   default?: number;
-  /** One of these must be set too; none of those may be. */
-  needs?: string[];
+  needs?: string[]; // One of these must be set too.
   not?: string[];
-  /** The name is also a word that goals use, so in the middle of a goal it is text. */
-  prose?: true;
-  /** An unknown option that starts with this was meant to be this one. */
-  family?: string;
+  prose?: true; // The name is also a word that goals use, so in the middle of a goal it is text.
+  family?: string; // An unknown option that starts with this was meant to be this one.
   implies?: (keyof Traits)[];
-  /** The loop ends, with this reason, once it has used as much as the option's value. */
-  limit?: Limit;
+  /** The loop ends once this has reached the option's value. */
+  used?: (state: State, facts: Facts) => number;
+  /** Starts one run in place of the loop. The option can also be given as a verb. */
+  instead?: (loop: Loop, goal: string, options: Options) => Promise<SingleRun>;
 }
 
-interface Limit {
-  reason: Ending;
-  used: (state: State, facts: Facts) => number;
+interface SingleRun {
+  name: string;
+  exitCode: Promise<number>;
 }
-
-const limit = (reason: Ending, used: Limit["used"]): Limit => ({ reason, used });
 
 const UNITS = { d: 86_400, h: 3600, m: 60, s: 1 };
 const TIME_UNIT = "(?:days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)";
@@ -379,9 +324,9 @@ const PATH: Kind<Type.TString> = {
 
 /** One row gives an option's stored type, parsing, default, rules, help, completion and echo. */
 const CORE_OPTIONS = {
-  max: { kind: WHOLE, help: "stop after N rounds", family: "max", limit: limit("rounds", answeredRounds) },
-  "max-cost": { kind: MONEY, help: "stop at this cost", limit: limit("cost", (_state, { cost }) => cost) },
-  "max-time": { kind: SPAN, help: "stop after this time", limit: limit("time", secondsRun) },
+  max: { kind: WHOLE, help: "stop after N rounds", family: "max", used: answeredRounds },
+  "max-cost": { kind: MONEY, help: "stop at this cost", used: (_state, { cost }): number => cost },
+  "max-time": { kind: SPAN, help: "stop after this time", used: secondsRun },
   delay: { kind: PAUSE, help: "pause between rounds" },
   file: { kind: PATH, help: "a specification for the model to read" },
   model: { kind: MODEL, help: "switch to this model on starting" },
@@ -391,6 +336,10 @@ const CORE_OPTIONS = {
 
 function implies(options: Options, trait: keyof Traits): boolean {
   return OPTION_ROWS.some(([name, option]) => options[name] && option.implies?.includes(trait));
+}
+
+function singleRunOf(options: Options): Option["instead"] {
+  return OPTION_ROWS.find(([name, { instead }]) => instead && options[name])?.[1].instead;
 }
 
 const STOP_WORDS = "stop|end|off-now|clear|cancel|exit|quit|abort|halt|kill|terminate|break|disable|reset";
@@ -447,7 +396,7 @@ function optionNamed(name: string): Option | undefined {
   return OPTION_ROWS.find(([known]) => known === name)?.[1];
 }
 
-/** Equal but for one added, dropped or changed letter, or two swapped ones. */
+/** Equal but for one added, dropped or changed command, or two swapped ones. */
 function oneSlipApart(a: string, b: string): boolean {
   let i = 0;
   while (i < a.length && a[i] === b[i]) i++;
@@ -572,7 +521,7 @@ function goalWarning(goal: string, strangers: Set<string>): string {
 }
 
 function bareWords(goal: string): string {
-  if (goal.length > CHARS.subject) return "";
+  if (goal.length > CHARS.verb) return "";
   return goal.replace(/^please\s|[\s.!?…,;:。！]+$/gi, "").replace(/\s+/g, " ");
 }
 
@@ -581,9 +530,8 @@ function readVerb(goal: string): Verb | "resume" | undefined {
   return VERBS.find(([, pattern]) => new RegExp(`^(?:${pattern})$`, "i").test(words))?.[0];
 }
 
-/** The options that can be given as a verb. */
-function errandNames(): OptionName[] {
-  return OPTION_ROWS.flatMap(([name, option]) => (option.implies?.includes("errand") ? [name] : []));
+function verbOptions(): OptionName[] {
+  return OPTION_ROWS.flatMap(([name, { instead }]) => (instead ? [name] : []));
 }
 
 /** The command that a goal is only a slip or a few letters away from. */
@@ -636,8 +584,8 @@ function parseCommand(typed: string): Command {
 
   const verb = readVerb(goal);
   if (verb === "resume") return { options };
-  const errand = errandNames().find((name) => name === bareWords(goal).toLowerCase());
-  if (errand) return { options: { ...options, [errand]: true } };
+  const option = verbOptions().find((name) => name === bareWords(goal).toLowerCase());
+  if (option) return { options: { ...options, [option]: true } };
   if (verb && Object.keys(options).length > 0) throw new Refusal(`/loop ${goal} takes no options.`);
   if (verb) return { verb, options };
   const warning = goalWarning(goal, strangers);
@@ -651,8 +599,8 @@ function mergeOptions(kept: Options, given: Given): Options {
     if (!all[name]) continue;
     const rival = not.find((other) => all[other]);
     if (rival) throw new Refusal(`--${name} does not go with --${rival}. The value off clears either.`);
-    // An errand may yet make what is needed.
-    if (needs && !implies(options, "errand") && !needs.some((other) => all[other])) {
+    // A single run may yet make what is needed.
+    if (needs && !singleRunOf(options) && !needs.some((other) => all[other])) {
       throw new Refusal(`--${name} needs --${needs.join(" or --")}.`);
     }
   }
@@ -671,7 +619,7 @@ function complete(typed: string): Tui.AutocompleteItem[] | null {
   const word = typed.split(/\s/).at(-1) ?? "";
   const before = typed.slice(0, typed.length - word.length);
   const flags = OPTION_ROWS.map(([name, { help }]) => ({ label: `--${name}`, description: help }));
-  const verbs = before ? [] : [...OFFERED_VERBS, ...errandNames()].map((label) => ({ label }));
+  const verbs = before ? [] : [...OFFERED_VERBS, ...verbOptions()].map((label) => ({ label }));
   const items = [...verbs, ...flags].filter(({ label }) => label.startsWith(word));
   // Enter accepts an open list, so a bare /loop or a finished word must not open one.
   if (!word || items.some(({ label }) => label === word)) return null;
@@ -704,8 +652,12 @@ function fillTemplate(template: string, typed: string): string {
 const Count = Type.Integer({ minimum: 0 });
 const [Text, Flag, Real] = [Type.String(), Type.Boolean(), Type.Number()];
 const orNull = <Schema extends TSchema>(schema: Schema) => Type.Union([Type.Null(), schema]);
-/** Why the loop itself cut a round short: the key of a note, or "stopped". */
-type Cut = string;
+
+/** Why the loop itself cut a run short. "error" only keeps Pi from retrying. */
+interface Cuts {
+  core: "stopped" | "error" | "hung" | "repeating" | "overflowing";
+}
+type Cut = Cuts[keyof Cuts];
 
 /** What an attempt at a round did. One that is neither finished nor cut is taken up again. */
 const Outcome = Type.Object({
@@ -714,25 +666,26 @@ const Outcome = Type.Object({
   claim: Type.Optional(Type.Enum(["done", "blocked", "unclear"])),
   seconds: Real,
   cost: Real,
-  tools: Count,
+  tools: Count, // Calls that the model asked for.
   allFailed: Flag,
-  /** Files that Pi's own edit tools changed: all that is known without asking the working tree. */
-  edited: Count,
-  report: Text,
-  /** A hash of the calls and results, and whether a recent round had it too. */
-  work: Text,
-  repeated: Flag,
-  compacted: Flag,
+  edited: Count, // Files that Pi's own edit tools wrote: all that is known without asking the working tree.
+  report: Text, // The line of the last reply that says what was done.
+  work: Text, // A hash of the calls and results.
+  repeated: Flag, // A recent round had that hash too.
+  compacted: Flag, // The context overflowed on the way.
 });
-interface Outcome extends Static<typeof Outcome> {}
+interface Outcome extends Static<typeof Outcome> {
+  cut?: Cut;
+}
+
+const Fate = Type.Enum(["kept", "back"]);
 
 const CORE_FINDINGS = {
-  /** How many files the round changed, their names, and the names of those that it deleted. */
-  files: Count,
-  names: Text,
-  deleted: Text,
-  /** The loop had to end although a task that the round was owed kept failing. */
-  unguarded: Flag,
+  files: Count, // How many files the round changed.
+  names: Text, // Their names.
+  deleted: Text, // The names of those that it deleted.
+  fate: Fate, // What is to become of work that is on trial. In a row: what has become of it.
+  unguarded: Flag, // The loop had to end although a task that the round was owed kept failing.
 };
 /** What the tasks after a round find out about it. Most are due while their field is missing. */
 interface Findings extends Partial<Fields<typeof CORE_FINDINGS>> {}
@@ -740,92 +693,62 @@ interface Findings extends Partial<Fields<typeof CORE_FINDINGS>> {}
 const ROW = { round: Count, ...Type.Pick(Outcome, ["seconds", "cost", "report", "work"]).properties };
 /** A judged round. The table, the log and the handover are all made from it. */
 interface Row extends Fields<typeof ROW>, Findings {
-  /** When it was judged: the time of its entry. */
-  at?: number;
+  at?: number; // When it was judged: the time of its entry.
 }
 
-/** The provider's errors since its last good reply, sorted by what can cure the latest. */
+/** The provider's errors since its last good reply. */
 const Failure = Type.Object({
-  kind: Type.Enum(["overflow", "limit", "poisoned", "transient"]),
+  kind: Type.Enum(["overflow", "limit", "poisoned", "transient"]), // By what can cure the latest.
   text: Text,
-  /** Errors in a row, and how many of them were this one. */
-  count: Count,
-  repeats: Count,
-  since: Real,
-  /** The wait in seconds that the provider asked for. */
-  retryAfter: Real,
-  /** The context has shrunk since the latest error; the tries at that; compactions that may yet work. */
-  cured: Flag,
-  compactions: Count,
-  handovers: Count,
-  stalls: Count,
+  count: Count, // Errors in a row.
+  repeats: Count, // How many of them were this one.
+  since: Real, // When the first came.
+  retryAfter: Real, // The wait in seconds that the provider asked for.
+  cured: Flag, // The context has shrunk since the latest.
+  compactions: Count, // Tries to shrink it by a summary.
+  handovers: Count, // Tries to shrink it by a handover.
+  stalls: Count, // Compactions that failed for a passing reason.
 });
 type Failure = Static<typeof Failure>;
 
-/** The stored format: an entry holds any subset of the state's fields. Times are in ms since 1970. */
+/**
+ * The stored format: an entry holds any subset of the state's fields. Times are in ms since 1970.
+ * Each field starts as the first or the empty value of its type.
+ */
 const CORE_FIELDS = {
-  phase: Type.Enum(["off", "running", "stopping"]),
-  /** While stopping: at once, or only for a pause. */
-  wish: Type.Enum(["", "now", "pause"]),
-  stopped: Text,
-  goal: Text,
-  owner: Type.Object({ session: Text, pid: Count, birth: Text, since: Count }),
-  /** Set while another model stands in for the worker, so that the way back survives a crash. */
-  loan: orNull(Type.Object({ model: Text, worker: Text, thinking: Text })),
-  /** The round count and the time when the user turned the loop on. Limits count from here. */
-  base: Count,
-  startedAt: Count,
+  phase: Type.Enum(["off", "running", "stopping"]), // A paused loop is off, and `stopped` says so.
+  wish: Type.Enum(["", "now", "pause"]), // While stopping: after the round, at once, or only for a pause.
+  stopped: Text, // The last ending.
+  goal: Text, // As it was typed.
+  owner: Type.Object({ session: Text, pid: Count, birth: Text, since: Count }), // Who drives the loop.
+  loan: orNull(Type.Object({ model: Text, worker: Text, thinking: Text })), // The way back from a StandIn.
+  base: Count, // The round count when the user turned the loop on. Limits count from here.
+  startedAt: Count, // The time of that.
 
-  /** The latest round, and whether it has yet to be judged. */
-  iteration: Count,
-  open: Flag,
-  failure: orNull(Failure),
-  /** When the latest wait began, and when the user last ended one. Its length is derived. */
-  restAt: Count,
-  wokenAt: Count,
-  /** For the coming instruction: keys of NOTES, and whether a handover goes before it. */
-  notes: Type.Array(Text),
-  wipe: Flag,
+  iteration: Count, // The latest round.
+  open: Flag, // It has yet to be judged.
+  failure: orNull(Failure), // Set when a run ends in an error, and cleared by a good reply.
+  restAt: Count, // When the latest wait began. Its length is derived.
+  wokenAt: Count, // When the user last ended one.
+  notes: Type.Array(Text), // For the open or the coming instruction.
+  wipe: Flag, // A handover goes before the coming instruction.
 
-  /** Rounds in a row without a tool call, and idle ones. Then two counts for `/loop status`. */
-  toolless: Count,
-  idle: Count,
-  productive: Count,
-  interventions: Type.Record(Text, Count),
+  toolless: Count, // Rounds in a row without a tool call.
+  idle: Count, // Rounds in a row that did nothing new.
+  productive: Count, // Rounds that changed a file or gained something.
+  interventions: Type.Record(Text, Count), // How often each note with `counts` was given.
 };
 interface State extends Fields<typeof CORE_FIELDS> {
-  options: Options;
-  /** What is known of the latest round until it is judged, and its row from then on. */
-  outcome: Outcome | null;
-  found: Findings;
-  row: Row | null;
+  stopped: Ending | "";
+  notes: Note[];
+  options: Options; // Those in force, without defaults.
+  outcome: Outcome | null; // From the end of a round's run until it is judged.
+  found: Findings; // Filled by tasks over the same time.
+  row: Row | null; // The last round that was judged.
 }
+type Owner = State["owner"];
 
 const NO_ROUND = { open: false, outcome: null, found: {} };
-
-const CORE_INITIAL: Partial<State> = {
-  phase: "off",
-  wish: "",
-  stopped: "",
-  goal: "",
-  options: {},
-  owner: { session: "", pid: 0, birth: "", since: 0 },
-  loan: null,
-  base: 0,
-  startedAt: 0,
-  iteration: 0,
-  ...NO_ROUND,
-  row: null,
-  failure: null,
-  restAt: 0,
-  wokenAt: 0,
-  notes: [],
-  wipe: false,
-  toolless: 0,
-  idle: 0,
-  productive: 0,
-  interventions: {},
-};
 
 /** JSON has no `undefined`, and the state must come back from the session as it went in. */
 function defined<Fields extends object>(fields: Fields): Fields {
@@ -858,24 +781,19 @@ interface Round {
   sentAt: number;
   seconds: number;
   cost: number;
-  /** The calls that the model asked for, and those that have a result. */
-  asked: number;
-  calls: Call[];
+  asked: number; // Calls that the model asked for.
+  calls: Call[]; // Those that have a result.
   edited: string[];
   reply: string;
-  /** The model has replied to the latest attempt; it has fallen silent; the attempt broke off. */
-  answered: boolean;
-  finished: boolean;
+  answered: boolean; // The model has replied to the latest attempt.
+  finished: boolean; // It has fallen silent.
   broken?: "error" | "aborted";
-  /** The round has finished, or the user spoke after it broke off: what follows is not its work. */
-  aside: boolean;
-  /** Since the last good reply: the provider's errors, and the tries to cure them. */
-  errors: Ai.AssistantMessage[];
+  closed: boolean; // It has finished, or the user spoke after it broke off: what follows is not its work.
+  errors: Ai.AssistantMessage[]; // Since the last good reply, like the next two.
   compactions: number;
   handovers: number;
-  /** A compaction followed the latest error; how often one followed an overflow in the round. */
-  cured: boolean;
-  overflows: number;
+  cured: boolean; // A compaction followed the latest error.
+  overflows: number; // How often a compaction followed an overflow in the round.
   overflowed: boolean;
 }
 
@@ -967,7 +885,7 @@ function ranOutOfRoom(message: Ai.AssistantMessage, window = 0, maxTokens = 0): 
   if (message.stopReason !== "length") return false;
   if (Ai.isContextOverflow(message, window)) return true;
   // A server that reports no usage has an output of 0 however much it wrote.
-  const stub = message.usage.output <= 1 && JSON.stringify(message.content).length < CHARS.line;
+  const stub = message.usage.output <= 1 && JSON.stringify(message.content).length < CHARS.stub;
   const full = stub || isNearlyFull(Pi.calculateContextTokens(message.usage), window);
   return full && Ai.isRecoverableLength(message, maxTokens);
 }
@@ -1043,13 +961,13 @@ function readReply(round: Round, message: Ai.AssistantMessage, full: boolean): v
     round.broken = "aborted";
   } else {
     Object.assign(round, { errors: [], compactions: 0, handovers: 0 });
-    if (round.aside) return;
+    if (round.closed) return;
     const calls = message.content.filter((block) => block.type === "toolCall").length;
     round.asked += calls;
     round.broken = undefined;
     round.answered = true;
     round.reply = Ai.contentText(message.content);
-    round.finished = round.aside = calls === 0;
+    round.finished = round.closed = calls === 0;
   }
 }
 
@@ -1076,7 +994,7 @@ function readCompaction(round: Round, entry: Pi.SessionEntry): void {
 function attempt(number: number, sentAt: number, retried?: Round): Round {
   const work = { seconds: 0, cost: 0, asked: 0, calls: [], edited: [] };
   const trouble = { errors: [], compactions: 0, handovers: 0, cured: false, overflows: 0, overflowed: false };
-  const anew = { reply: "", answered: false, finished: false, broken: undefined, aside: false };
+  const anew = { reply: "", answered: false, finished: false, broken: undefined, closed: false };
   return { ...work, ...trouble, ...retried, ...anew, number, sentAt };
 }
 
@@ -1093,20 +1011,20 @@ function readRounds(entries: Pi.SessionEntry[], contextWindow?: number, maxToken
     }
     const round = rounds.at(-1);
     if (round && entry.type === "compaction") readCompaction(round, entry);
-    if (round && !round.aside) round.cost += costOf(entry);
+    if (round && !round.closed) round.cost += costOf(entry);
     if (!round || entry.type !== "message") continue;
     const { message } = entry;
-    if (message.role === "user" && round.broken) round.aside = true;
+    if (message.role === "user" && round.broken) round.closed = true;
     const before = clock;
     clock = Date.parse(entry.timestamp);
-    if (!round.aside) round.seconds += Math.max(0, clock - before) / 1000 || 0;
+    if (!round.closed) round.seconds += Math.max(0, clock - before) / 1000 || 0;
     if (message.role === "assistant") {
       readReply(round, message, ranOutOfRoom(message, contextWindow, maxTokens));
       for (const block of message.content) {
         if (block.type === "toolCall") args.set(block.id, block.arguments);
       }
     }
-    if (message.role === "toolResult" && !round.aside) {
+    if (message.role === "toolResult" && !round.closed) {
       readResult(round, message, args.get(message.toolCallId) ?? {});
     }
   }
@@ -1191,7 +1109,7 @@ function lastMarker(reply: string): Marker | undefined {
   const lines = /LOOP_|<promise>/.test(reply) ? proseLines(reply) : [];
   const markers = lines.flatMap((line, i) => {
     const [, word, after = ""] = MARKER.exec(PROMISE.test(line) ? "LOOP_DONE" : line) ?? [];
-    const rest = after.slice(0, CHARS.line).replace(/[*_]/g, "");
+    const rest = after.slice(0, CHARS.marker).replace(/[*_]/g, "");
     const denied = /^\W*(?:no|none|false|n\/a|not (?:blocked|yet|any ?more))(?:\W*$|[,.])/i.test(rest);
     if (!word || (word === "BLOCKED" && (denied || MENTION.test(rest)))) return [];
     return [{ word, rest, above: lines[i - 1] ?? "", below: lines[i + 1] ?? "" }];
@@ -1245,31 +1163,23 @@ function workOf(calls: Call[], skipProgress: boolean): string {
 interface Facts {
   now: number;
   cost: number;
-  /** A round is under way, and whether it is about to make a request. */
-  running?: boolean;
-  asking?: boolean;
-  /** A task that must run to its end is under way. */
-  busy?: boolean;
-  /** The tasks that have been done, in order, since the loop last waited or Pi could touch the files. */
-  done: string[];
+  running?: boolean; // A round is under way.
+  asking?: boolean; // It is about to make a request.
+  busy?: boolean; // A task that must run to its end is under way.
+  done: TaskName[]; // In order, since the loop last waited or Pi could touch the files.
   fault?: Fault;
-  /** An abort has stranded a message of the user's in Pi's queue. */
-  queued?: boolean;
-  /** When this process took the loop over, and the end of the wait after a restore or Esc. */
-  since: number;
-  notBefore: number;
-  /** Why the session cannot be saved or the project reached. */
-  trouble?: string;
+  queued?: boolean; // An abort has stranded a message of the user's in Pi's queue.
+  since: number; // When this process took the loop over.
+  notBefore: number; // The end of the wait after a restore or Esc.
+  trouble?: string; // Why the session cannot be saved or the project reached.
   headless?: boolean;
-  /** This process has never reached the model, and is not likely to. */
-  unreachable?: boolean;
-  /** The window is so small that Pi's compaction would keep it full. */
-  cramped?: boolean;
+  unreachable?: boolean; // This process has never reached the model, and is not likely to.
+  cramped?: boolean; // The window is so small that Pi's compaction would keep it full.
 }
 
 /** A task that has failed, how often in a row, and when last. */
 interface Fault {
-  task: string;
+  task: TaskName;
   text: string;
   count: number;
   at: number;
@@ -1284,20 +1194,19 @@ interface Moment extends Facts {
 type Step =
   | { do: "work" | "cut" | "finishTask" | "giveUp" | "close" | "judge" }
   | { do: "compact" | "handOver" | "deliver" | "send" }
-  | { do: "task"; task: Task }
+  | { do: "task"; task: TaskName }
   | { do: "wait"; until: number }
   | { do: "stop"; ending: Ending };
 
 const isOver = (outcome: Outcome | null): boolean => outcome?.end === "finished" || outcome?.end === "cut";
 const isPaused = ({ phase, stopped }: State): boolean => phase === "off" && stopped === "paused";
 
-function worthOf(state: State): Worth {
-  return merged((feature) => feature.worth?.(state));
+function progressOf(state: State): Progress {
+  return merged((feature) => feature.progress?.(state));
 }
 
-/** The time until which a feature needs no round. */
-function standbyOf(state: State): number | undefined {
-  return fromAll((feature) => feature.standby?.(state))[0];
+function watchesUntil(state: State): number | undefined {
+  return fromAll((feature) => feature.watchesUntil?.(state))[0];
 }
 
 function doubled(series: { first: number; most: number }, count: number): number {
@@ -1331,22 +1240,25 @@ function roomFor({ failure }: State, window = Infinity): number {
 interface EndingRow {
   says: string;
   when?: (state: State, facts: Facts) => boolean;
-  /** The exit code if not 0. A limit gives 3 if the loop had an end to reach. */
-  exit?: 1 | 2 | "limit";
-  /** The round stays open, and `/loop` goes on within the same limits. */
-  holds?: true;
+  exit?: 1 | 2 | "limit"; // If not 0. A limit gives 3 if the loop had an end to reach.
+  holds?: true; // The round stays open, and `/loop` goes on within the same limits.
 }
-/** A key of ENDINGS, and the `reason` of the result. */
-type Ending = string;
 
 const RESUME = "Resume with: pi -p --continue /loop";
 
-const ASKED: EndingRow = {
-  says: "you stopped it",
-  when: ({ phase, wish }) => phase !== "running" && wish !== "pause",
-};
+function limitEnding(name: OptionName): EndingRow {
+  const when: EndingRow["when"] = (state, facts) => isUsedUp(name, state, facts);
+  return { says: `the --${name} limit was reached`, when, exit: "limit" };
+}
 
-const CORE_ENDINGS: Record<Ending, EndingRow> = {
+const STOPS = {
+  asked: { says: "you stopped it", when: ({ phase, wish }) => phase !== "running" && wish !== "pause" },
+  rounds: limitEnding("max"),
+  cost: limitEnding("max-cost"),
+  time: limitEnding("max-time"),
+} satisfies Record<string, EndingRow>;
+
+const CORE_ENDINGS = {
   overflow: {
     says: "even a fresh context does not fit",
     when: ({ failure }) =>
@@ -1369,29 +1281,20 @@ const CORE_ENDINGS: Record<Ending, EndingRow> = {
   guard: { says: `a step that must not fail keeps failing. ${RESUME}`, exit: 1, holds: true },
   forked: { says: "this session is a fork of the one that ran it. /loop turns it on here" },
   goalless: { says: "its goal could not be read from the session. /loop <goal> turns it on" },
-};
+} satisfies Record<string, EndingRow>;
 
 function isUsedUp(name: OptionName, state: State, facts: Facts): boolean {
   const most = state.options[name];
   // A sum of cents in floating point can fall just short of the limit that it equals.
-  return typeof most === "number" && (optionNamed(name)?.limit?.used(state, facts) ?? 0) >= most - 1e-9;
-}
-
-function limitEndings(rows: Record<string, Option>): Record<Ending, EndingRow> {
-  const endings: Record<Ending, EndingRow> = {};
-  for (const [name, { limit: { reason } = {} }] of Object.entries(rows)) {
-    const when = (state: State, facts: Facts): boolean => isUsedUp(name as OptionName, state, facts);
-    if (reason) endings[reason] = { says: `the --${name} limit was reached`, when, exit: "limit" };
-  }
-  return endings;
+  return typeof most === "number" && (optionNamed(name)?.used?.(state, facts) ?? 0) >= most - 1e-9;
 }
 
 function endingOf(state: State, facts: Facts): Ending | undefined {
-  return Object.keys(ENDINGS).find((ending) => ENDINGS[ending]?.when?.(state, facts));
+  return (Object.keys(ENDINGS) as Ending[]).find((ending) => ENDINGS[ending].when?.(state, facts));
 }
 
 function exitCode(ending: Ending, options: Options): number {
-  const exit = ENDINGS[ending]?.exit ?? 0;
+  const exit = ENDINGS[ending].exit ?? 0;
   if (exit !== "limit") return exit;
   return implies(options, "end") ? 3 : 0;
 }
@@ -1415,18 +1318,15 @@ function next(state: State, facts: Facts): Step {
   );
 }
 
-function dueTask(stages: readonly Stage[], state: State, moment: Moment): Step | undefined {
-  for (const stage of stages) {
-    const task = TASKS.find((each) => each.stage === stage && each.due(state, moment));
-    if (task) return { do: "task", task };
-  }
-  return undefined;
+function dueTask(names: readonly TaskName[], state: State, moment: Moment): Step | undefined {
+  const task = names.find((name) => TASKS[name].due(state, moment));
+  return task && { do: "task", task };
 }
 
 /** Nothing goes past a task that has failed, except a stop. */
 function afterFault(state: State, { fault, ending, hurried, headless, now }: Moment): Step | undefined {
   if (!fault || state.found.unguarded) return undefined;
-  if (ending && (ENDINGS[ending]?.holds || !state.outcome)) return { do: "stop", ending };
+  if (ending && (ENDINGS[ending].holds || !state.outcome)) return { do: "stop", ending };
   if (ending && (hurried || state.phase === "stopping")) return { do: "giveUp" };
   if (headless && fault.count >= TRIES.headless) return { do: "stop", ending: "guard" };
   const until = fault.at + doubled(BACKOFF, fault.count) * 1000;
@@ -1436,12 +1336,11 @@ function afterFault(state: State, { fault, ending, hurried, headless, now }: Mom
 /** The steps that a round is owed, whatever comes after it. */
 function afterRound(state: State, moment: Moment): Step | undefined {
   const { outcome, found } = state;
-  const stages = [...STAGES.atOnce, ...(isOver(outcome) ? STAGES.after : [])];
-  const task = found.unguarded ? undefined : dueTask(stages, state, moment);
+  const task = found.unguarded ? undefined : dueTask(isOver(outcome) ? OWED : AT_ONCE, state, moment);
   if (task || !outcome) return task;
   if (isOver(outcome)) return { do: "judge" };
   const { ending } = moment;
-  return ending && !ENDINGS[ending]?.holds && outcome.tools > 0 ? { do: "close" } : undefined;
+  return ending && !ENDINGS[ending].holds && outcome.tools > 0 ? { do: "close" } : undefined;
 }
 
 function beforeRound(state: State, moment: Moment): Step {
@@ -1450,14 +1349,14 @@ function beforeRound(state: State, moment: Moment): Step {
   if (moment.now < moment.notBefore) return { do: "wait", until: moment.notBefore };
   if (moment.queued) return { do: "deliver" };
   if (moment.now < until) return { do: "wait", until };
-  const task = dueTask(STAGES.before, state, moment);
+  const task = dueTask(ORDER.afterWait, state, moment);
   if (task) return task;
   if (failure?.kind === "overflow" && !failure.cured) {
     const first = failure.compactions + failure.handovers === 0;
     return { do: first && !implies(options, "handover") && !moment.cramped ? "compact" : "handOver" };
   }
   if (state.wipe || isPoisoned(state)) return { do: "handOver" };
-  return dueTask(STAGES.last, state, moment) ?? { do: "send" };
+  return dueTask(ORDER.beforeInstruction, state, moment) ?? { do: "send" };
 }
 
 function isPoisoned({ failure, options }: State): boolean {
@@ -1474,15 +1373,15 @@ function restOf(state: State): number {
     return Math.max(doubled(BACKOFF, failure.count), Math.min(failure.retryAfter, SECONDS.longestRetryAfter));
   }
   if (state.open) return 0;
-  const asked = fromAll((feature) => feature.rest?.(state));
+  const asked = state.notes.map((note) => NOTES[note]?.wait?.(state) ?? 0);
   return Math.max(doubled(BRAKE, state.idle - ROUNDS.idle + 1), state.options.delay ?? 0, ...asked);
 }
 
 /** When the wait ends or ended; 0 if there was none. Of a wait, only `--delay` outlives a restart. */
 function wakeTime(state: State, { since }: Facts): number {
   const { options, restAt, wokenAt } = state;
-  const standby = standbyOf(state);
-  if (standby !== undefined) return standby;
+  const watching = watchesUntil(state);
+  if (watching !== undefined) return watching;
   if (wokenAt > restAt) return Math.max(wokenAt, since);
   if (since >= restAt) return Math.max(since, state.open ? 0 : restAt + (options.delay ?? 0) * 1000);
   const rest = restOf(state);
@@ -1491,7 +1390,7 @@ function wakeTime(state: State, { since }: Facts): number {
 
 // What each result does to the state
 
-function noted(state: State, note: Part): State {
+function noted(state: State, note: Note | false): State {
   return note && !state.notes.includes(note) ? { ...state, notes: [...state.notes, note] } : state;
 }
 
@@ -1591,35 +1490,35 @@ function afterHandover(state: State): State {
 function judged(before: State, now: number): State {
   const { outcome, found, options } = before;
   if (!outcome) return before;
-  const worth = worthOf(before);
+  const progress = progressOf(before);
   const { seconds, cost, report, work } = outcome;
   const { files = outcome.edited || undefined, names, deleted, unguarded } = found;
-  const idle = outcome.tools === 0 || outcome.claim === "blocked" || didNothingNew(before, worth);
+  const idle = outcome.tools === 0 || outcome.claim === "blocked" || didNothingNew(before, progress);
   const plain: State = {
     ...before,
     ...NO_ROUND,
     row: defined({ round: before.iteration, seconds, cost, report, work, files, names, deleted, unguarded }),
     restAt: now,
     toolless: outcome.tools === 0 ? before.toolless + 1 : 0,
-    idle: idle && !worth.gained && !worth.satisfied ? before.idle + 1 : 0,
-    productive: before.productive + (files || worth.gained ? 1 : 0),
+    idle: idle && !progress.gained && !progress.satisfied ? before.idle + 1 : 0,
+    productive: before.productive + (files || progress.gained ? 1 : 0),
   };
-  const booked = patchedByAll(plain, (feature, soFar) => feature.judge?.(before, soFar, worth));
-  const notes = Object.entries(NOTES).filter(([, { when }]) => when?.({ ...outcome, ...found }, booked));
-  const wipe = Boolean(options.fresh) || notes.some(([, note]) => note.afterHandover);
-  const state = { ...booked, notes: notes.map(([key]) => key), wipe };
-  return notes.flatMap(([, note]) => note.counts ?? []).reduce(counted, state);
+  const booked = patchedByAll(plain, (feature, soFar) => feature.judge?.(before, soFar, progress));
+  const round = { ...outcome, ...found };
+  const notes = (Object.keys(NOTES) as Note[]).filter((note) => NOTES[note].when?.(round, booked));
+  const wipe = Boolean(options.fresh) || notes.some((note) => NOTES[note].afterHandover);
+  return notes.flatMap((note) => NOTES[note].counts ?? []).reduce(counted, { ...booked, notes, wipe });
 }
 
 /** The round made the calls of a recent one, with the same results, and left no change behind. */
-function didNothingNew({ outcome, found }: State, { undone }: Worth): boolean {
+function didNothingNew({ outcome, found }: State, { undone }: Progress): boolean {
   return Boolean(outcome?.repeated && (!found.files || undone));
 }
 
 /** An ending that only this process has met leaves the stored loop on, to be resumed. */
 function ended(state: State, ending: Ending): State {
   const released = { ...state, owner: { ...state.owner, pid: 0 } };
-  if (ending !== "paused" && ENDINGS[ending]?.holds) return released;
+  if (ending !== "paused" && ENDINGS[ending].holds) return released;
   return { ...released, ...(ending === "paused" ? {} : NO_ROUND), phase: "off", wish: "", stopped: ending };
 }
 
@@ -1634,6 +1533,7 @@ const ENDLESS_RULES = `4. Goal met? Find the next most valuable improvement.
 const CALL_TO_ACT = "Use your tools.";
 const GOAL_ABOVE = "(unchanged: see its full text above)";
 const RETIRED = "Continue.";
+const FATES = { kept: "kept", back: "taken back" };
 const ESC_HINT = "Esc does not stop the loop. /loop-off-now does.";
 const HELD_UP = "The loop waits, and sends nothing, until this is mended:";
 const UNREADABLE =
@@ -1643,13 +1543,13 @@ interface NoteRow {
   says: string | ((state: State, room: number) => Part);
   /** Which rounds it follows. A note without this is added to a retry. */
   when?: (round: Outcome & Findings, state: State) => unknown;
-  /** It is not repeated in a retry; a handover goes before it; `/loop status` counts it by this name. */
-  once?: true;
+  once?: true; // It is not repeated in a retry.
   afterHandover?: true;
-  counts?: string;
+  wait?: (state: State) => number; // Seconds before it goes out.
+  counts?: string; // `/loop status` counts it by this name.
 }
 
-const CORE_NOTES: Record<string, NoteRow> = {
+const CORE_NOTES = {
   hung: {
     says: "A tool call hung and was aborted. Pick up where you stopped, and do not run it that way again.",
     when: ({ cut }) => cut === "hung",
@@ -1684,7 +1584,7 @@ const CORE_NOTES: Record<string, NoteRow> = {
   noFile: {
     says: ({ options }) => `${options.file} is missing. Restore it if you can, or else work to the goal.`,
   },
-};
+} satisfies Record<string, NoteRow>;
 
 function clip(text: string, most: number): string {
   return text.length > most ? `${text.slice(0, most - 1).toWellFormed()}…` : text;
@@ -1709,11 +1609,12 @@ function tail(text: string, most: number): string {
 }
 
 function listed(paths: string[]): string {
-  return oneLine([...new Set(paths)].join(", "), CHARS.line / 2);
+  return oneLine([...new Set(paths)].join(", "), CHARS.quoted);
 }
 
 function resultsOf(row: Findings): Part[] {
-  return fromAll(({ words }) => words?.results?.(row));
+  const own = [row.fate && FATES[row.fate], row.unguarded && "not guarded"];
+  return [...fromAll((feature) => feature.results?.(row)), ...own];
 }
 
 // For the model
@@ -1724,7 +1625,7 @@ function resultsOf(row: Findings): Part[] {
  */
 function instruction(state: State, room = 1): string {
   const { options } = state;
-  const rules = fromAll(({ words }) => words?.rules?.(state)).find(Boolean) || ENDLESS_RULES;
+  const { report, rules, advice } = merged((feature) => feature.instruction?.(state, room));
   const notes = state.notes.map((note) => {
     const says = NOTES[note]?.says;
     return typeof says === "function" ? says(state, room) : says;
@@ -1732,14 +1633,14 @@ function instruction(state: State, room = 1): string {
   return joined(
     "\n\n",
     `Loop round ${state.iteration}. Goal:\n${state.goal.length > CHARS.shortGoal ? GOAL_ABOVE : state.goal}`,
-    ...fromAll(({ words }) => words?.report?.(state, room)),
-    `${RULES}\n${rules}`,
+    report,
+    `${RULES}\n${rules || ENDLESS_RULES}`,
     options.file &&
       !state.notes.includes("noFile") &&
       `Read the specification in ${options.file} and work to it.`,
     implies(options, "handover") &&
       `Keep ${PROGRESS_FILE} current, newest last: what is done, decided and next. It outlives your context.`,
-    ...fromAll(({ words }) => words?.advice?.(state)),
+    advice,
     CALL_TO_ACT,
     ...notes,
   );
@@ -1760,14 +1661,14 @@ function brief({ number, calls, edited, reply, finished }: Round, row?: Row): st
     row && joined(", ", ...resultsOf(row)),
     !finished && calls.length > 0 && `unfinished, after ${calls.slice(-3).map(describeCall).join(", ")}`,
   );
-  return `- Round ${number} (${head}): ${oneLine(reply, CHARS.roundBrief)}`;
+  return `- Round ${number} (${head}): ${oneLine(reply, HANDED.round)}`;
 }
 
 /** The newest items that fit in `most` characters, each cut to `each`, in their order. */
 function newest(items: string[], each: number, most: number): string {
   let text = "";
   for (const item of items.toReversed()) {
-    const line = `${clip(item, Math.max(CHARS.line, each))}\n`;
+    const line = `${clip(item, Math.max(HANDED.least, each))}\n`;
     if (text.length + line.length <= most) text = line + text;
   }
   return text.trimEnd();
@@ -1783,26 +1684,19 @@ function handover(
   room = 1,
 ): string {
   const recent = rounds.slice(-ROUNDS.inHandover).map((round) => ({ ...attempt(0, 0), ...round }));
-  const lines = recent.map((round) =>
-    brief(
-      round,
-      rows.findLast((row) => row.round === round.number),
-    ),
-  );
-  const briefs = newest(lines, CHARS.roundBrief * room, CHARS.briefs * room);
-  const recalled = rows.filter(
-    (row) => row.round < (recent[0]?.number ?? 0) && FEATURES.some(({ words }) => words?.recalls?.(row)),
-  );
-  const tried = recalled.map(
-    (row) => `- Round ${row.round} (${joined(", ", ...resultsOf(row))}): ${row.report}`,
-  );
-  const older = newest(tried, 0, CHARS.briefs * room - briefs.length);
+  const rowOf = ({ number }: Round): Row | undefined => rows.findLast(({ round }) => round === number);
+  const lines = recent.map((round) => brief(round, rowOf(round)));
+  const briefs = newest(lines, HANDED.round * room, HANDED.rounds * room);
+  const tried = rows
+    .filter(({ round, fate }) => round < (recent[0]?.number ?? 0) && fate === "back")
+    .map((row) => `- Round ${row.round} (${joined(", ", ...resultsOf(row))}): ${row.report}`);
+  const older = newest(tried, 0, HANDED.rounds * room - briefs.length);
   const messages = newest(
     said.map((text) => `- ${text}`),
-    CHARS.userMessage * room,
-    CHARS.userMessages * room,
+    HANDED.message * room,
+    HANDED.messages * room,
   );
-  const kept = tail(progress, CHARS.progress * room);
+  const kept = tail(progress, HANDED.progress * room);
   return joined(
     "\n\n",
     `## Goal\n${goal}`,
@@ -1848,7 +1742,7 @@ function statusLine(state: State, tools: Tools, cost: number, doing?: string): s
     " · ",
     joined(" ", roundTag(state), activity, !showTools && state.phase === "running" && sign),
     showTools && joined(" ", plural(tools.count, "tool"), failed, time),
-    ...fromAll(({ words }) => words?.status?.(state)),
+    ...fromAll((feature) => feature.status?.(state)),
     options["max-cost"] && dollars(cost, options),
   );
 }
@@ -1867,56 +1761,51 @@ function roundLine(state: State, row: Row, tools: Tools, cost: number): string {
   return joined(" · ", figures, clip(row.report, left));
 }
 
-type Column = (row: Partial<Row>, detailed: boolean) => string | number | false | undefined;
-
-function columnsOf(now: number): Record<string, Column> {
-  return {
-    Round: ({ round }) => round ?? "start",
-    Ended: ({ at }, detailed) => (detailed && at ? clockTime(at, now) : undefined),
-    Time: ({ seconds }) => seconds !== undefined && roughly(seconds),
-    Cost: ({ cost }) => cost !== undefined && `$${cost.toFixed(2)}`,
-    ...merged(({ words }) => words?.columns),
-    Files: ({ files }) => files,
-  };
+/** What all features add to `/loop status` and the ending. */
+function summaryOf(log: Pick<Log, "state" | "totals">): Summary {
+  const all = fromAll((feature) => feature.summary?.(log));
+  const joint = (part: "facts" | "result") => Object.assign({}, ...all.map((summary) => summary[part]));
+  return { ...Object.assign({}, ...all), facts: joint("facts"), result: joint("result") };
 }
 
+type Column = (row: Partial<Row>) => string | number | false | undefined;
+
 /** The titles and the rows, in aligned columns. A column with nothing in it is left out. */
-function aligned(rows: Partial<Row>[], now: number, detailed: boolean): string[] {
-  const columns = Object.entries(columnsOf(now)).flatMap(([title, column]) => {
-    const values = rows.map((row) => column(row, detailed));
-    const cells = [title, ...values.map((value) => (value === false ? "" : String(value ?? "")))];
+function aligned(rows: Partial<Row>[], columns: Record<string, Column>): string[] {
+  const shown = Object.entries(columns).flatMap(([title, column]) => {
+    const cells = [title, ...rows.map(column).map((value) => (value === false ? "" : String(value ?? "")))];
     const width = Math.max(...cells.map((text) => text.length));
     return cells.slice(1).some(Boolean) ? [cells.map((text) => text.padEnd(width + 2))] : [];
   });
-  return Array.from({ length: rows.length + 1 }, (_, i) => columns.map((cells) => cells[i]).join(""));
+  return Array.from({ length: rows.length + 1 }, (_, i) => shown.map((cells) => cells[i]).join(""));
 }
 
-/** The last rounds, and before them the latest with a star. `/loop status` has it in detail. */
-function roundsTable(state: State, rows: Row[], now: number, detailed = false): string {
+/** The last rounds. With `now`, as in `/loop status`, it has clock times. */
+function roundsTable({ base }: State, rows: Row[], { columns, firstRow }: Summary, now?: number): string {
   if (rows.length === 0) return "";
-  const starOf = (row: Row): Part => fromAll(({ words }) => words?.starred?.(row)).find(Boolean);
-  const starred = rows.slice(0, -ROUNDS.inTable).filter(starOf);
-  const shown = [...starred.slice(-ROUNDS.inTable), ...rows.slice(-ROUNDS.inTable)];
-  const first = Math.max(
-    0,
-    shown.findIndex(({ round }) => round > state.base),
-  );
-  const all = (shown as Partial<Row>[]).toSpliced(
-    first,
-    0,
-    ...fromAll(({ words }) => words?.firstRow?.(state)),
-  );
-  const [titles = "", ...cells] = aligned(all, now, detailed);
+  const shown: Partial<Row>[] = rows.slice(-ROUNDS.inTable);
+  const first = shown.findIndex(({ round = 0 }) => round > base);
+  if (firstRow) shown.splice(Math.max(0, first), 0, firstRow);
+  const [titles = "", ...cells] = aligned(shown, {
+    Round: ({ round }) => round ?? "start",
+    Ended: ({ at }) => (now && at ? clockTime(at, now) : undefined),
+    Time: ({ seconds }) => seconds !== undefined && roughly(seconds),
+    Cost: ({ cost }) => cost !== undefined && `$${cost.toFixed(2)}`,
+    ...columns,
+    Fate: ({ fate }) => fate && FATES[fate],
+    Files: ({ files }) => files,
+  });
   // Where the figures leave a report no room, it gets a line of its own.
-  const below = detailed && titles.length > CHARS.screen - CHARS.shortestReport;
-  const lines = all.flatMap(({ report = "" }, i) =>
+  const below = now && titles.length > CHARS.screen - CHARS.shortestReport;
+  const lines = shown.flatMap(({ report = "" }, i) =>
     below ? [cells[i] ?? "", `  ${report}`] : [`${cells[i]}${report}`],
   );
   const fitted = [titles + (below ? "" : "Report"), ...lines].map((line) =>
     stripVTControlCharacters(Tui.truncateToWidth(line.trimEnd(), CHARS.screen, "…")),
   );
-  const left = rows.length - shown.length;
-  const legend = joined("; ", shown.map(starOf).find(Boolean), left && `${left} more not shown`);
+  const left = rows.length - ROUNDS.inTable;
+  const starred = cells.some((text) => text.includes("*"));
+  const legend = joined("; ", starred && "* a new best", left > 0 && `${left} more not shown`);
   const deletions = rows
     .filter(({ deleted }) => deleted)
     .map(({ round, deleted }) => `Round ${round} deleted ${deleted}`);
@@ -1933,7 +1822,7 @@ function phaseText({ state, doubt }: Log, runner: Runner): string {
   if (doubt) return `off. ${UNREADABLE}`;
   if (state.phase === "off") return isPaused(state) ? "paused" : "off";
   if (!runner) return `interrupted: no Pi is working on it. ${RESUME}`;
-  return joined(", ", state.phase, ...fromAll(({ words }) => words?.activity?.(state)));
+  return joined(", ", state.phase, watchesUntil(state) !== undefined && "watching");
 }
 
 function statusReport(log: Log, now: number, runner: Runner): string {
@@ -1945,6 +1834,7 @@ function statusReport(log: Log, now: number, runner: Runner): string {
   const counts = { ...state.interventions, handover: totals.handovers, compaction: totals.compactions };
   const interventions = Object.entries(counts).map(([name, count]) => count && `${name} ×${count}`);
   const hourly = seconds >= UNITS.h && `${((productive * UNITS.h) / seconds).toFixed(1)} an hour`;
+  const summary = summaryOf(log);
   const facts: Record<string, Part> = {
     Loop: phaseText(log, runner),
     Goal: oneLine(state.goal),
@@ -1957,17 +1847,16 @@ function statusReport(log: Log, now: number, runner: Runner): string {
     Elapsed: roughly(seconds),
     Cost: dollars(totals.cost, options),
     Errors: `${totals.errors}`,
-    ...merged(({ words }) => words?.facts?.(log)),
+    ...summary.facts,
     Interventions: joined(", ", ...interventions) || "none",
-    "Last stop": ENDINGS[state.stopped]?.says,
+    "Last stop": state.stopped && ENDINGS[state.stopped]?.says,
   };
   const lines = Object.entries(facts).flatMap(([name, value]) =>
     value
       ? Tui.wrapTextWithAnsi(value, CHARS.screen - 15).map((part, i) => (i ? "" : name).padEnd(15) + part)
       : [],
   );
-  const footers = fromAll(({ words }) => words?.footer?.(state));
-  return joined("\n\n", lines.join("\n"), roundsTable(state, log.rows, now, true), ...footers);
+  return joined("\n\n", lines.join("\n"), roundsTable(state, log.rows, summary, now), summary.footer);
 }
 
 function overflowAdvice({ failure }: State, model?: Model): string {
@@ -1980,28 +1869,28 @@ function overflowAdvice({ failure }: State, model?: Model): string {
 }
 
 /** The `pi-loop-result` entry. Its fields are a stable interface. */
-function resultOf(state: State, ending: Ending, cost: number, now: number): object {
+function resultOf(state: State, ending: Ending, { totals }: Log, now: number): object {
   return defined({
     reason: ending,
     met: false,
     rounds: answeredRounds(state),
-    cost: Number(cost.toFixed(6)),
+    cost: Number(totals.cost.toFixed(6)),
     seconds: Math.round((now - state.startedAt) / 1000),
-    ...merged(({ words }) => words?.result?.(state)),
+    ...summaryOf({ state, totals }).result,
   });
 }
 
 function endingReport(state: State, ending: Ending, { totals }: Log, detail?: string): string {
   const total = `${plural(answeredRounds(state), "round")}, ${dollars(totals.cost, state.options)}`;
+  const summary = summaryOf({ state, totals });
   const head = joined(
     "\n",
-    ending === "paused" ? "The loop is paused. /loop goes on." : `The loop is off: ${ENDINGS[ending]?.says}.`,
+    ending === "paused" ? "The loop is paused. /loop goes on." : `The loop is off: ${ENDINGS[ending].says}.`,
     detail,
-    ...fromAll(({ words }) => words?.ending?.(state, ending)),
-    state.row && joined("; ", total, ...fromAll(({ words }) => words?.total?.(state))),
+    ...fromAll((feature) => feature.ending?.(state, ending)),
+    state.row && joined("; ", total, summary.total),
   );
-  const footers = fromAll(({ words }) => words?.footer?.(state));
-  return joined("\n\n", head, roundsTable(state, totals.rows, Date.now()), ...footers);
+  return joined("\n\n", head, roundsTable(state, totals.rows, summary), summary.footer);
 }
 
 /** `replaced` is the goal that a loop had until now. */
@@ -2025,11 +1914,9 @@ function clockTime(at: number, now: number): string {
 
 /** The commands come last, and stopping last of all: a small screen shows only the end. */
 function helpText(): string {
-  const options = OPTION_ROWS.map(([name, { kind, help, default: usual }]) => {
-    return (
-      `  --${name} ${kind.placeholder}`.padEnd(26) + joined(" ", help, usual && `(${kind.write(usual)})`)
-    );
-  });
+  const options = OPTION_ROWS.map(([name, { kind, help, default: usual }]) =>
+    joined(" ", `  --${name} ${kind.placeholder}`.padEnd(25), help, usual && `(${kind.write(usual)})`),
+  );
   const commands = Object.entries(COMMANDS).map(
     ([name, { usage, description }]) => `/loop-${name} ${usage}`.padEnd(26) + description.toLowerCase(),
   );
@@ -2047,10 +1934,8 @@ ${commands.join("\n")}`;
 /** Stored with each instruction. */
 interface Details {
   round: number;
-  /** Its text only refers to the goal. */
-  long?: true;
-  /** Only read: the release at 5a189b3 stored most rounds' state entry here, as JSON. */
-  state?: string;
+  long?: true; // Its text only refers to the goal.
+  state?: string; // Only read: older sessions have most rounds' state entry here, as JSON.
 }
 type Instruction = Extract<Message, { role: "custom" }> & { details?: Details };
 
@@ -2192,11 +2077,7 @@ function shapeContext(messages: Message[], log?: Pick<Log, "goals" | "state">): 
     (message.role === "compactionSummary" && message.summary.startsWith("## Goal\n"));
   if (!log && !messages.some(isOurs)) return messages;
   const shaped = supersede(retire(conversation(messages), log?.state.base ?? Infinity));
-  if (!log) return alternate(shaped);
-  const withGoals = supplyGoal(shaped, log);
-  return alternate(
-    FEATURES.reduce((soFar, feature) => feature.shape?.(soFar, log.state) ?? soFar, withGoals),
-  );
+  return alternate(log ? supplyGoal(shaped, log) : shaped);
 }
 
 // ── Store ───────────────────────────────────────────────────────────────────────────────────────
@@ -2205,28 +2086,23 @@ function shapeContext(messages: Message[], log?: Pick<Log, "goals" | "state">): 
 interface Log {
   state: State;
   goals: { at: number; text: string }[];
-  /** The user's latest messages. */
-  said: string[];
-  /** Pi writes a session to disk only once it holds a user or assistant message. */
-  onDisk: boolean;
-  /** Records that could not be read, and whether one came after the user last gave a goal. */
-  skipped: number;
-  doubt?: boolean;
-  /** Every judged round of the session. */
-  rows: Row[];
-  /** Since the loop was last turned on. It ended, or was last seen at work, at `endedAt`. */
+  said: string[]; // The user's latest messages.
+  onDisk: boolean; // Pi writes a session to disk only once it holds a user or assistant message.
+  skipped: number; // Records that could not be read.
+  doubt?: boolean; // One of them came after the user last gave a goal. Read it as `Store.damaged`.
+  rows: Row[]; // Every judged round of the session.
   totals: Totals;
 }
 
+/** Since the loop was last turned on. */
 interface Totals {
   cost: number;
   errors: number;
   compactions: number;
   handovers: number;
-  endedAt: number;
+  endedAt: number; // When it ended, or was last seen at work.
   rows: Row[];
-  /** A figure for each measurement, if a feature makes any. */
-  scores: number[];
+  scores: number[]; // A figure for each measurement, if a feature makes any.
 }
 
 function noTotals(): Totals {
@@ -2315,8 +2191,7 @@ function changes(before: State, after: State): Partial<State> | undefined {
 class Store {
   log: Log;
   state: State;
-  /** Why the last save failed. */
-  fault?: string;
+  fault?: string; // Why the last save failed.
   private readonly folded: WeakSet<Pi.SessionEntry>;
   private readonly pi: Pi.ExtensionAPI;
   private readonly session: Pi.ExtensionContext["sessionManager"];
@@ -2329,6 +2204,10 @@ class Store {
     this.folded = new WeakSet(entries);
     this.log = foldAll(entries);
     this.state = this.log.state;
+  }
+
+  get damaged(): boolean {
+    return Boolean(this.log.doubt);
   }
 
   /** The log, with the entries that Pi has added since the last call. */
@@ -2349,7 +2228,7 @@ class Store {
     this.state = this.log.state;
   }
 
-  update(change: (state: State) => State): void {
+  update(change: Update): void {
     this.state = change(this.state);
   }
 
@@ -2358,12 +2237,12 @@ class Store {
     this.writing(() => {
       const change = changes(this.current().state, this.state);
       // Nobody knows what an unreadable record changed, so the goal after it comes with the whole state.
-      if (change) this.pi.appendEntry(STATE_ENTRY, this.log.doubt ? this.state : change);
+      if (change) this.pi.appendEntry(STATE_ENTRY, this.damaged ? this.state : change);
     });
   }
 
   /** Makes this process the owner. Of two that do so at once, the first in the file wins. */
-  claim(owner: State["owner"]): State["owner"] | undefined {
+  claim(owner: Owner): Owner | undefined {
     const known = this.state.owner;
     this.writing(() => this.pi.appendEntry(STATE_ENTRY, { v: FORMAT, owner }));
     const records = this.fileEntries().flatMap((entry) => (isStateEntry(entry) ? [entry.data] : []));
@@ -2418,7 +2297,7 @@ class Store {
       write();
       this.fault = undefined;
     } catch (error) {
-      this.fault = messageOf(error);
+      this.fault = Ai.formatThrownValue(error);
     }
     this.current();
   }
@@ -2446,10 +2325,6 @@ class Store {
 interface Host {
   pi: Pi.ExtensionAPI;
   ctx: Pi.ExtensionContext;
-}
-
-function messageOf(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
 }
 
 function expandPath(cwd: string, path: string): string {
@@ -2501,12 +2376,12 @@ function birthOf(pid: number): string {
   }
 }
 
-function thisPi({ sessionManager }: Pi.ExtensionContext): State["owner"] {
+function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
   const { pid } = process;
   return { session: sessionManager.getSessionId(), pid, birth: birthOf(pid), since: Date.now() };
 }
 
-function isOtherLivePi({ pid, birth, since }: State["owner"]): boolean {
+function isOtherLivePi({ pid, birth, since }: Owner): boolean {
   const rebooted = since < Date.now() - uptime() * 1000;
   if (pid === 0 || pid === process.pid || rebooted) return false;
   try {
@@ -2578,7 +2453,7 @@ function grounded(ctx: Pi.ExtensionContext, options: Options): Options {
     joined(":", modelName(model), level),
   ]);
   if (!ctx.model && !options.model) throw new Refusal("No model is selected. Use /login or /model.");
-  if (options.file && !implies(options, "errand") && lacksFile(options, ctx.cwd)) {
+  if (options.file && !singleRunOf(options) && lacksFile(options, ctx.cwd)) {
     throw new Refusal(`--file ${clip(options.file, CHARS.line)} is not a file in ${ctx.cwd}.`);
   }
   return { ...options, ...Object.fromEntries(names) };
@@ -2640,15 +2515,15 @@ function hostWarnings(pi: Pi.ExtensionAPI): string[] {
 // The way to a loop in another process
 
 /** What another Pi asks of the loop: to stop or pause, or to hear a message. */
-type Letter = { verb: Verb } | { text: string };
+type RemoteCommand = { verb: Verb } | { text: string };
 
-/** A folder beside the session, which exists only while a letter is on its way. */
+/** A folder beside the session, which exists only while a command is on its way. */
 function inboxOf({ sessionManager }: Pi.ExtensionContext): string {
   return `${sessionManager.getSessionFile()}.inbox`;
 }
 
-/** A letter is for one run of the loop in one process, so a later one never gets it. */
-function addressOf({ pid, birth, since }: State["owner"]): string {
+/** A command is for one run of the loop in one process, so a later one never gets it. */
+function addressOf({ pid, birth, since }: Owner): string {
   return `${pid}-${birth}-${since}-`;
 }
 
@@ -2658,7 +2533,7 @@ function isPrivateFolder(path: string): boolean {
   return !process.getuid || (stat.uid === process.getuid() && (stat.mode & 0o077) === 0);
 }
 
-/** Whoever removes a letter has it: the loop to obey it, or the sender to withdraw it. */
+/** Whoever removes a command has it: the loop to obey it, or the sender to withdraw it. */
 function seize(path: string): string | undefined {
   try {
     const text = fs.readFileSync(path, "utf8");
@@ -2669,13 +2544,13 @@ function seize(path: string): string | undefined {
   }
 }
 
-/** Resolves once the loop has taken the letter. */
-async function post(ctx: Pi.ExtensionContext, owner: State["owner"], letter: Letter): Promise<void> {
+/** Resolves once the loop has taken the command. */
+async function post(ctx: Pi.ExtensionContext, owner: Owner, command: RemoteCommand): Promise<void> {
   const [inbox, id] = [inboxOf(ctx), randomUUID()];
   const [draft, file] = [join(inbox, id), join(inbox, `${addressOf(owner)}${Date.now()}-${id}`)];
   fs.mkdirSync(inbox, { mode: 0o700, recursive: true });
   if (!isPrivateFolder(inbox)) throw new Error(`${inbox} is not yours alone, so nothing was sent.`);
-  fs.writeFileSync(draft, JSON.stringify(letter), { mode: 0o600 });
+  fs.writeFileSync(draft, JSON.stringify(command), { mode: 0o600 });
   fs.renameSync(draft, file);
   const deadline = Date.now() + SECONDS.delivery * 1000;
   while (fs.existsSync(file) && isOtherLivePi(owner) && Date.now() < deadline) await sleep(50);
@@ -2684,13 +2559,13 @@ async function post(ctx: Pi.ExtensionContext, owner: State["owner"], letter: Let
   if (withdrawn) throw new Error(`The loop in process ${owner.pid} did not take this, so it was withdrawn.`);
 }
 
-function collect(ctx: Pi.ExtensionContext, owner: State["owner"]): Letter[] {
+function collect(ctx: Pi.ExtensionContext, owner: Owner): RemoteCommand[] {
   const inbox = inboxOf(ctx);
   const names = ctx.sessionManager.getSessionFile() && isPrivateFolder(inbox) ? fs.readdirSync(inbox) : [];
   return names
     .filter((name) => name.startsWith(addressOf(owner)))
     .toSorted()
-    .flatMap((name) => (fromJson(seize(join(inbox, name)) ?? "") as Letter | undefined) ?? []);
+    .flatMap((name) => (fromJson(seize(join(inbox, name)) ?? "") as RemoteCommand | undefined) ?? []);
 }
 
 // ── Pi workarounds ──────────────────────────────────────────────────────────────────────────────
@@ -2786,30 +2661,38 @@ function notification(body: string): string {
 
 // ── Owners ──────────────────────────────────────────────────────────────────────────────────────
 
+/** Each of these classes alone changes its piece of a session's loop, and reaches the others through it. */
+class LoopPart {
+  protected readonly loop: Loop;
+
+  constructor(loop: Loop) {
+    this.loop = loop;
+  }
+}
+
 /** Owns what was last shown, and which episodes the user has been told of. */
-class Display {
-  private readonly host: Host;
+class Display extends LoopPart {
   private readonly episodes = new Map<string, unknown>();
   private readonly openedAt = Date.now();
   private shown?: string;
 
-  constructor(host: Host) {
-    this.host = host;
+  say(text: string, level: "info" | "warning" | "error" = "info"): void {
+    if (isDisposed(this.loop.ctx)) return;
+    if (this.loop.ctx.hasUI) this.loop.ctx.ui.notify(text, level);
+    else process.stderr.write(`${text}\n`);
   }
 
-  say(text: string, level: "info" | "warning" | "error" = "info"): void {
-    if (isDisposed(this.host.ctx)) return;
-    if (this.host.ctx.hasUI) this.host.ctx.ui.notify(text, level);
-    else process.stderr.write(`${text}\n`);
+  warn(text: string): void {
+    this.say(text, "warning");
   }
 
   /** Headless, progress is a log. The terminal UI has the status line instead. */
   log(text: string): void {
-    if (!this.host.ctx.hasUI) this.say(text);
+    if (!this.loop.ctx.hasUI) this.say(text);
   }
 
   status(text?: string): void {
-    if (text !== this.shown && !isDisposed(this.host.ctx)) this.host.ctx.ui.setStatus("pi-loop", text);
+    if (text !== this.shown && !isDisposed(this.loop.ctx)) this.loop.ctx.ui.setStatus("pi-loop", text);
     this.shown = text;
   }
 
@@ -2821,19 +2704,19 @@ class Display {
   }
 
   warnOnce(topic: string, text?: Part): void {
-    if (this.isNews(topic, text) && text) this.say(text, "warning");
+    if (this.isNews(topic, text) && text) this.warn(text);
   }
 
   call(reason: string, text: string, level: "info" | "warning" = "warning"): void {
-    if (isDisposed(this.host.ctx)) return;
+    if (isDisposed(this.loop.ctx)) return;
     this.say(text, level);
-    this.host.pi.events.emit("pi-loop:attention", { reason, text });
-    if (this.host.ctx.mode === "tui") process.stdout.write(notification(oneLine(text.split("\n")[0] ?? "")));
+    this.loop.pi.events.emit("pi-loop:attention", { reason, text });
+    if (this.loop.ctx.mode === "tui") process.stdout.write(notification(oneLine(text.split("\n")[0] ?? "")));
   }
 
   /** A last line, for a process that is about to go. The terminal UI would paint over an earlier one. */
   farewell(text: string): void {
-    if (this.host.ctx.mode !== "tui") return this.say(text);
+    if (this.loop.ctx.mode !== "tui") return this.say(text);
     process.once("exit", () => process.stderr.write(`${text}\n`));
   }
 
@@ -2876,34 +2759,25 @@ interface Dialog {
 /** What is known of one of Pi's runs. */
 interface Run {
   started: boolean;
-  /** Why the loop aborted it, and whether its last reply is to be dropped. "error" only keeps Pi from retrying. */
   cut?: Cut;
-  discarded?: boolean;
+  discarded?: boolean; // Its last reply is to be dropped.
   reachedBoundary?: boolean;
-  /** The latest reply made no tool call. */
-  silent?: boolean;
-  /** Of the latest response: its error status, and the time that it asked to be retried at. */
-  status?: number;
-  retryAt?: number;
-  /** The latest call with its result, and how often in a row that has been the same. */
-  call?: { key: string; inARow: number };
+  silent?: boolean; // The latest reply made no tool call.
+  status?: number; // That of the latest response, if it is an error.
+  retryAt?: number; // The time that it asked to be retried at.
+  call?: Call & { key: string; inARow: number }; // The latest to end, and how often it has been the same.
 }
 
 /** Owns what the session does not record of the running round, and gives its one Outcome. */
-class RoundWatch {
+class RoundWatch extends LoopPart {
   run: Run = { started: false };
   tools: Tools = { count: 0, failed: 0, ms: 0 };
   dialog?: Dialog;
   latestCall = "";
   sentAt = 0;
-  private readonly host: Host;
   private readonly calls = new Map<string, { name: string; args: Call["args"]; startedAt: number }>();
   /** Requests that have failed since this process began; undefined once the provider was reached. */
   private failedFromStart?: number = 0;
-
-  constructor(host: Host) {
-    this.host = host;
-  }
 
   get unreachable(): boolean {
     return (this.failedFromStart ?? 0) >= TRIES.headless;
@@ -2937,8 +2811,8 @@ class RoundWatch {
   cut(why: Cut, discard: boolean): boolean {
     if (this.run.cut) return false;
     Object.assign(this.run, { cut: why, discarded: discard });
-    if (why === "stopped") this.host.ctx.abort();
-    else abortKeepingQueue(this.host);
+    if (why === "stopped") this.loop.ctx.abort();
+    else abortKeepingQueue(this.loop);
     return true;
   }
 
@@ -2957,7 +2831,7 @@ class RoundWatch {
 
   /** A short stream can end before the abort reaches it, and a tool's abort can surface as an error. */
   wasAborted({ stopReason }: Ai.AssistantMessage): boolean {
-    return this.run.discarded || (stopReason === "error" && Boolean(this.host.ctx.signal?.aborted));
+    return this.run.discarded || (stopReason === "error" && Boolean(this.loop.ctx.signal?.aborted));
   }
 
   /**
@@ -2965,7 +2839,7 @@ class RoundWatch {
    * are a virtual model's chance to fail over.
    */
   replied(message: Ai.AssistantMessage): "error" | undefined {
-    const { pi, ctx } = this.host;
+    const { pi, ctx } = this.loop;
     const hopeless = this.failedFromStart !== undefined && isHopeless(message, this.run.status);
     this.failedFromStart = hopeless ? (this.failedFromStart ?? 0) + 1 : undefined;
     this.run.silent = message.content.every((block) => block.type !== "toolCall");
@@ -2985,9 +2859,9 @@ class RoundWatch {
     if (inRound) this.tools.count++;
   }
 
-  toolEnded(event: Pi.ToolExecutionEndEvent, inRound: boolean): Call | undefined {
+  toolEnded(event: Pi.ToolExecutionEndEvent, inRound: boolean): void {
     const { args } = this.calls.get(event.toolCallId) ?? {};
-    if (!args) return undefined;
+    if (!args) return;
     this.calls.delete(event.toolCallId);
     if (inRound) {
       this.tools.failed += event.isError ? 1 : 0;
@@ -2995,8 +2869,7 @@ class RoundWatch {
     }
     const call = { name: event.toolName, args, result: event.result?.content ?? [], failed: event.isError };
     const [key, last] = [fingerprint(call), this.run.call];
-    this.run.call = { key, inARow: key === last?.key ? last.inARow + 1 : 1 };
-    return call;
+    this.run.call = { ...call, key, inARow: key === last?.key ? last.inARow + 1 : 1 };
   }
 
   /** Time in a dialog is the user's, and does not count against any call. */
@@ -3015,7 +2888,7 @@ class RoundWatch {
   }
 
   settle(store: Store, now: number): State {
-    const { ctx } = this.host;
+    const { ctx } = this.loop;
     const log = { ...store.current(), state: store.state };
     const rounds = store.rounds(implies(log.state.options, "handover") ? ROUNDS.compared + 1 : 1, ctx.model);
     const usage = rounds.at(-1)?.errors[1] && ctx.getContextUsage();
@@ -3025,45 +2898,38 @@ class RoundWatch {
 }
 
 /** Owns the model that stands in for the worker, and the way back. */
-class Loan {
-  private readonly host: Host;
-  private readonly store: Store;
+class StandIn extends LoopPart {
   private worker?: Model;
 
-  constructor(host: Host, store: Store) {
-    this.host = host;
-    this.store = store;
-  }
-
   /** The way back is on disk before the switch. */
-  async borrow(name: string): Promise<void> {
-    const { pi, ctx } = this.host;
+  async start(name: string): Promise<void> {
+    const { pi, ctx } = this.loop;
     if (!ctx.model) return;
     this.worker = ctx.model;
     const model = modelName(findModelAndLevel(ctx, name).model);
     const loan = { model, worker: modelName(ctx.model), thinking: pi.getThinkingLevel() };
-    this.store.update((state) => ({ ...state, loan }));
-    this.store.save();
-    await switchModel(this.host, name);
+    this.loop.store.update((state) => ({ ...state, loan }));
+    this.loop.store.save();
+    await switchModel(this.loop, name);
   }
 
   /** A model that the user has chosen in the meantime stays. Gives a warning if the worker cannot be had. */
-  async giveBack(): Promise<Part> {
-    const { pi, ctx } = this.host;
-    const { loan } = this.store.state;
+  async end(): Promise<Part> {
+    const { pi, ctx } = this.loop;
+    const { loan } = this.loop.store.state;
     if (!loan) return undefined;
-    const onLoan = ctx.model && modelName(ctx.model) === loan.model;
-    const worker = onLoan && this.find(loan.worker);
+    const standsIn = ctx.model && modelName(ctx.model) === loan.model;
+    const worker = standsIn && this.find(loan.worker);
     const back = worker && (await pi.setModel(worker).catch(() => false));
     if (back) pi.setThinkingLevel(loan.thinking as Level);
-    this.store.update((state) => ({ ...state, loan: null }));
-    this.store.save();
-    return onLoan && !back && `${loan.worker} is no longer available, so the model stays ${loan.model}.`;
+    this.loop.store.update((state) => ({ ...state, loan: null }));
+    this.loop.store.save();
+    return standsIn && !back && `${loan.worker} is no longer available, so the model stays ${loan.model}.`;
   }
 
   /** Pi's own --model takes an id that it does not list, and copies the rest from that provider's models. */
   private find(name: string): Model | undefined {
-    const models = this.host.ctx.modelRegistry.getAll();
+    const models = this.loop.ctx.modelRegistry.getAll();
     const known = [this.worker, ...models].find((model) => model && modelName(model) === name);
     const sibling = models.find(({ provider }) => name.startsWith(`${provider}/`));
     const id = name.slice(name.indexOf("/") + 1);
@@ -3072,45 +2938,45 @@ class Loan {
 }
 
 /** Owns the task that must run to its end, the list of those that are done, and the one that keeps failing. */
-class Tasks {
+class Tasks extends LoopPart {
   busy?: Promise<void>;
-  fault?: Fault;
-  private list: Task[] = [];
-  private readonly loop: Loop;
+  done: TaskName[] = [];
+  private failing?: Fault;
 
-  constructor(loop: Loop) {
-    this.loop = loop;
+  get fault(): Fault | undefined {
+    return this.failing;
   }
 
-  get done(): string[] {
-    return this.list.map(({ name }) => name);
+  /** Whatever has failed gets another try at once. */
+  clearFault(): void {
+    this.failing = undefined;
   }
 
-  mark(task: Task): void {
-    this.list.push(task);
+  mark(task: TaskName): void {
+    this.done.push(task);
   }
 
-  /** Forgets the tasks that are done, except those of some stages. */
-  forget(kept: readonly Stage[] = ["recover"]): void {
-    this.list = this.list.filter(({ stage }) => kept.includes(stage));
+  /** Forgets the tasks that are done, except these. */
+  forget(kept: readonly TaskName[] = ORDER.onTakingOver): void {
+    this.done = this.done.filter((task) => kept.includes(task));
   }
 
   /** Runs a task to its end, and stores what it found. */
-  complete(task: Task): Promise<void> {
+  complete(task: TaskName): Promise<void> {
     const { store, display, driver } = this.loop;
     const succeed = (patch: Patch): void => {
       store.update((state) => patched(state, patch));
       this.mark(task);
-      if (this.fault?.task !== task.name) return;
-      this.fault = undefined;
+      if (this.failing?.task !== task) return;
+      this.clearFault();
       display.say("That is mended, and the loop goes on.");
     };
     const fail = (error: unknown): void => {
-      const count = (this.fault?.count ?? 0) + 1;
-      this.fault = { task: task.name, text: oneLine(messageOf(error)), count, at: Date.now() };
-      if (count === 1) display.call("guard", `${HELD_UP} ${this.fault.text}`);
+      const count = (this.failing?.count ?? 0) + 1;
+      this.failing = { task, text: oneLine(Ai.formatThrownValue(error)), count, at: Date.now() };
+      if (count === 1) display.call("guard", `${HELD_UP} ${this.failing.text}`);
     };
-    return (this.busy ??= task
+    return (this.busy ??= TASKS[task]
       .run(this.loop, store.state, new AbortController().signal)
       .then(succeed, fail)
       .finally(() => {
@@ -3120,42 +2986,21 @@ class Tasks {
   }
 }
 
-/** The one piece of work between two rounds. */
-interface Job {
-  controller: AbortController;
-  step?: Step;
-}
-
 /** Between rounds Pi may be busy with the user. `notBefore` moves on with each key if `forQuiet`. */
 type Mode =
   | { is: "off"; exitCode: number }
-  | { is: "between"; job?: Job; notBefore?: number; forQuiet?: boolean }
+  | { is: "between"; notBefore?: number; forQuiet?: boolean }
   | { is: "round" | "closed" };
+
+type Update = (state: State) => State;
+type Outgoing = typeof NUDGE & { details?: Details };
+
+/** The steps that need no waiting, and can be taken from any of Pi's hooks. */
+const INSTANT: Step["do"][] = ["cut", "giveUp", "close", "judge"];
 
 /** What the status line shows of a slow step. Such a step is cut off once it is no longer the next. */
 function doingOf(step?: Step): string | undefined {
-  return step?.do === "task" ? step.task.doing : step?.do === "compact" ? "compacting…" : undefined;
-}
-
-/** Performs a step that takes time, and gives what its result does to the state. */
-async function effectOf(step: Step, loop: Loop, signal: AbortSignal): Promise<(state: State) => State> {
-  const { ctx, store, tasks } = loop;
-  if (step.do === "task" && step.task.doing) {
-    const patch = await step.task.run(loop, store.state, signal);
-    return (state) => patched(state, patch);
-  }
-  if (step.do === "compact") {
-    const complaint = await compact(ctx, signal);
-    return (state) => afterCompaction(state, complaint, Date.now());
-  }
-  if (step.do === "task") await tasks.complete(step.task);
-  if (step.do === "finishTask") await tasks.busy;
-  if (step.do === "wait") {
-    tasks.forget();
-    // Short steps follow the wall clock, which goes on while a laptop is suspended.
-    await sleep(Math.max(0, Math.min(step.until - Date.now(), 1000)), undefined, { signal });
-  }
-  return (state) => state;
+  return step?.do === "task" ? TASKS[step.task].doing : step?.do === "compact" ? "compacting…" : undefined;
 }
 
 function handOver({ ctx, store }: Loop): void {
@@ -3163,7 +3008,7 @@ function handOver({ ctx, store }: Loop): void {
   store.save();
   const { said, totals } = store.log;
   const room = roomFor(afterHandover(store.state), ctx.model?.contextWindow);
-  const progress = new TextDecoder().decode(peek(resolve(ctx.cwd, PROGRESS_FILE), "end", CHARS.progress));
+  const progress = new TextDecoder().decode(peek(resolve(ctx.cwd, PROGRESS_FILE), "end", HANDED.progress));
   const summary = handover(
     store.state.goal,
     store.rounds(ROUNDS.inHandover, ctx.model),
@@ -3188,15 +3033,14 @@ function settle({ store, watch, display }: Loop, live: boolean): void {
 }
 
 /** Stores the state of the coming round and returns its instruction, unless it cannot be stored. */
-function openRound({ ctx, store, display, watch, tasks }: Loop) {
+function openRound({ ctx, store, display, watch, tasks }: Loop): Outgoing | undefined {
   const { open, options, notes } = store.state;
   const noFile = lacksFile(options, ctx.cwd);
   display.warnOnce("file", noFile && `--file ${options.file} has disappeared. The model is told so.`);
   watch.beginRound(open);
-  tasks.fault = undefined;
-  store.update((state) =>
-    noted(opened({ ...state, notes: notes.filter((note) => note !== "noFile") }), noFile && "noFile"),
-  );
+  tasks.clearFault();
+  const others = notes.filter((note) => note !== "noFile");
+  store.update((state) => noted(opened({ ...state, notes: others }), noFile && "noFile"));
   const { state } = store;
   const details: Details = { round: state.iteration };
   if (state.goal.length > CHARS.shortGoal) details.long = true;
@@ -3207,15 +3051,15 @@ function openRound({ ctx, store, display, watch, tasks }: Loop) {
 }
 
 /** Stores an ending and tells the user. */
-function conclude(loop: Loop, ending: Ending, { trouble, fault }: Facts): void {
-  const { ctx, store, display } = loop;
-  const { state } = store;
+function conclude(loop: Loop, ending: Ending): void {
+  const { ctx, store, display, tasks } = loop;
+  const [{ state }, trouble] = [store, troubleOf(loop)];
   store.update((before) => ended(before, ending));
   store.save();
   const unsaved = ending !== "storage" && store.fault;
-  if (ending !== "paused") store.addResult(resultOf(state, ending, store.log.totals.cost, Date.now()));
+  if (ending !== "paused") store.addResult(resultOf(state, ending, store.log, Date.now()));
   for (const feature of FEATURES) feature.ended?.(loop);
-  const details: Record<Ending, Part> = {
+  const details: Partial<Record<Ending, Part>> = {
     overflow: overflowAdvice(state, ctx.model),
     unreachable: state.failure?.text,
     storage: trouble,
@@ -3223,7 +3067,7 @@ function conclude(loop: Loop, ending: Ending, { trouble, fault }: Facts): void {
   const detail = joined(
     "\n",
     details[ending],
-    fault?.text,
+    tasks.fault?.text,
     unsaved &&
       `The stop could not be saved (${unsaved}), so the loop may come back when this session is reopened.`,
   );
@@ -3236,7 +3080,7 @@ function conclude(loop: Loop, ending: Ending, { trouble, fault }: Facts): void {
 /** Keeps the status line, the headless log and the alarms up with the state. */
 function show(loop: Loop): void {
   const { store, display, watch, tasks } = loop;
-  const { mode } = loop.driver;
+  const { mode, step } = loop.driver;
   const { state, log } = store;
   if (mode.is !== "round" && mode.is !== "between") {
     return display.status(
@@ -3244,11 +3088,10 @@ function show(loop: Loop): void {
     );
   }
   const now = Date.now();
-  const step = mode.is === "between" ? mode.job?.step : undefined;
   const held = watch.dialog || tasks.fault || troubleOf(loop);
   const wait = step?.do === "wait" && countdown((step.until - now) / 1000);
-  const activities = fromAll(({ words }) => words?.activity?.(state));
-  const doing = held ? "waiting for you" : joined(" ", ...activities, wait, doingOf(step));
+  const watching = watchesUntil(state) !== undefined && "watching";
+  const doing = held ? "waiting for you" : joined(" ", watching, wait, doingOf(step));
   display.status(statusLine(state, watch.tools, log.totals.cost, doing || undefined));
   display.alarms(state, watch.dialog, now);
   for (const feature of FEATURES) feature.alarms?.(loop);
@@ -3259,44 +3102,42 @@ function show(loop: Loop): void {
 }
 
 /** Owns the Mode, the one job and the timers. It asks `next`, and performs the Step. */
-class Driver {
-  mode: Mode = { is: "off", exitCode: 0 };
-  private readonly loop: Loop;
+class Driver extends LoopPart {
+  /** The step that the job is at. */
+  step?: Step;
+  private current: Mode = { is: "off", exitCode: 0 };
+  private job?: AbortController;
   private timers?: { heartbeat: NodeJS.Timeout; watchdog: NodeJS.Timeout };
   private since = 0;
   private restarts = 0;
   private lastKeyAt = 0;
 
-  constructor(loop: Loop) {
-    this.loop = loop;
+  get mode(): Mode {
+    return this.current;
   }
 
   get on(): boolean {
     return this.mode.is === "round" || this.mode.is === "between";
   }
 
-  private get job(): Job | undefined {
-    return this.mode.is === "between" ? this.mode.job : undefined;
-  }
-
-  /** A change of mode ends the job. The timers exist exactly while there is something to drive. */
-  enter(mode: Mode): void {
+  /** The one writer of the mode. It ends the job. The timers exist exactly while there is something to drive. */
+  private enter(mode: Mode, { redraw = true } = {}): void {
     this.dropJob();
-    this.mode = mode;
-    if (mode.is === "off" || mode.is === "closed") {
-      for (const timer of Object.values(this.timers ?? {})) clearInterval(timer);
-      this.timers = undefined;
-    } else {
+    this.current = mode;
+    if (this.on) {
       this.timers ??= {
         heartbeat: setInterval(() => void this.guarded(() => this.beat()), SECONDS.heartbeat * 1000),
         watchdog: setInterval(() => void this.wake(), SECONDS.watchdog * 1000),
       };
       this.timers.watchdog.refresh();
+    } else {
+      for (const timer of Object.values(this.timers ?? {})) clearInterval(timer);
+      this.timers = undefined;
     }
-    show(this.loop);
+    if (redraw) show(this.loop);
   }
 
-  /** Makes this process the one that drives the stored loop. */
+  /** Makes this process the one that drives the stored loop. A `change` has to follow. */
   takeOver(notBefore?: number): void {
     const { ctx, store, tasks } = this.loop;
     const rival = store.claim(thisPi(ctx));
@@ -3304,17 +3145,16 @@ class Driver {
     if (store.state.open && !store.state.outcome) settle(this.loop, false);
     tasks.forget([]);
     this.since = Date.now();
-    this.mode = { is: "between", notBefore };
+    this.enter({ is: "between", notBefore }, { redraw: false });
   }
 
   /** Applies what the user has asked for. `anew` drops the job, whose result would be out of date. */
-  async change(change: (state: State) => State, anew: boolean): Promise<void> {
+  async change(update: Update, anew: boolean): Promise<void> {
     const { store, tasks } = this.loop;
-    store.update(change);
+    store.update(update);
     store.save();
-    // Whatever has failed gets another try at once.
-    tasks.fault = undefined;
-    if (this.mode.is === "between" && (anew || !this.timers)) this.enter({ ...this.mode, job: undefined });
+    tasks.clearFault();
+    if (this.mode.is === "between" && anew) this.enter(this.mode);
     this.advance();
     show(this.loop);
     await this.wake();
@@ -3322,28 +3162,73 @@ class Driver {
 
   /** Takes the steps that need no waiting, and returns the first that does. */
   advance(asking = false): Step {
-    const { store, display } = this.loop;
     for (;;) {
       const facts = this.facts(asking);
-      const step = this.on ? next(store.state, facts) : ({ do: "work" } as const);
-      if (step.do === "cut") this.cut("stopped");
-      else if (step.do === "giveUp") store.update((state) => patched(state, { found: { unguarded: true } }));
-      else if (step.do === "close") store.update(closed);
-      else if (step.do === "judge") this.judge(facts);
-      else {
-        if (step.do === "stop") this.stop(step.ending, facts);
-        else if (this.on) display.warnOnce("trouble", facts.trouble && `${HELD_UP} ${facts.trouble}`);
-        // A slow step that is no longer the next one is not waited for.
-        const doing = doingOf(this.job?.step);
-        if (doing && doing !== doingOf(step)) this.restartJob();
-        return step;
+      const step = this.on ? next(this.loop.store.state, facts) : ({ do: "work" } as const);
+      if (INSTANT.includes(step.do) || step.do === "stop") void this.perform(step);
+      if (INSTANT.includes(step.do)) continue;
+      if (this.on) this.loop.display.warnOnce("trouble", facts.trouble && `${HELD_UP} ${facts.trouble}`);
+      // A slow step that is no longer the next one is not waited for.
+      if (doingOf(this.step) && doingOf(this.step) !== doingOf(step)) this.restartJob();
+      return step;
+    }
+  }
+
+  /**
+   * The one place where steps are performed. A slow one gives its result, which counts only if the job
+   * is still wanted by then. `send` hands Pi a message.
+   */
+  private perform(
+    step: Step,
+    send = (message: Outgoing) => this.startRun(message),
+  ): Promise<Update | void> | void {
+    const { ctx, store, tasks } = this.loop;
+    const { signal } = this.job ?? new AbortController();
+    switch (step.do) {
+      case "work":
+        return undefined;
+      case "cut":
+        return this.cut("stopped");
+      case "giveUp":
+        return store.update((state) => patched(state, { found: { unguarded: true } }));
+      case "close":
+        return store.update(closed);
+      case "judge":
+        return this.judge();
+      case "handOver":
+        return handOver(this.loop);
+      case "stop":
+        conclude(this.loop, step.ending);
+        return this.enter({ is: "off", exitCode: exitCode(step.ending, store.state.options) });
+      case "deliver":
+        this.enter({ is: "between" });
+        return send(NUDGE);
+      case "send": {
+        const message = openRound(this.loop);
+        if (message) this.enter({ is: "round" });
+        return message && send(message);
       }
+      case "finishTask":
+        return tasks.busy;
+      case "task":
+        if (!doingOf(step)) return tasks.complete(step.task);
+        return TASKS[step.task]
+          .run(this.loop, store.state, signal)
+          .then((patch) => (state) => patched(state, patch));
+      case "compact":
+        return compact(ctx, signal).then(
+          (complaint) => (state) => afterCompaction(state, complaint, Date.now()),
+        );
+      case "wait":
+        tasks.forget();
+        // Short steps follow the wall clock, which goes on while a laptop is suspended.
+        return sleep(Math.max(0, Math.min(step.until - Date.now(), 1000)), undefined, { signal });
     }
   }
 
   /** `discard` also keeps the reply that is being written out of later requests. */
   cut(why?: Cut, discard = false): void {
-    if (!why || this.mode.is === "off" || this.mode.is === "closed") return;
+    if (!why || !this.on) return;
     const first = this.loop.watch.cut(why, discard);
     if (this.mode.is !== "round" || why === "error" || (!first && why !== "stopped")) return;
     settle(this.loop, true);
@@ -3351,20 +3236,19 @@ class Driver {
     this.loop.store.save();
   }
 
-  /** The one gate. It is also the one place where a borrowed model goes back. */
+  /** The one gate. It is also the one place where the worker comes back from a stand-in. */
   async wake(): Promise<void> {
-    const { ctx, store, display, loan } = this.loop;
+    const { ctx, store, display, standIn } = this.loop;
     const free = (): boolean =>
       (this.mode.is === "off" || this.mode.is === "between") && !this.job && ctx.isIdle();
     await this.guarded(async () => {
       if (store.state.loan && free() && !runningElsewhere(store.state)) {
-        display.warnOnce("loan", await loan.giveBack());
+        display.warnOnce("standIn", await standIn.end());
       }
       if (!free() || this.mode.is !== "between") return;
-      const job: Job = { controller: new AbortController() };
-      this.mode.job = job;
-      void this.guarded(() => this.work(job), job.controller.signal).then(() => {
-        if (this.mode.is === "between" && this.job === job) this.enter({ ...this.mode, job: undefined });
+      const job = (this.job = new AbortController());
+      void this.guarded(() => this.work(job.signal), job.signal).then(() => {
+        if (this.job === job) this.enter(this.mode);
         if (store.state.loan && !this.on) void this.wake();
       });
     });
@@ -3394,16 +3278,14 @@ class Driver {
     if (!this.on || this.loop.ctx.hasPendingMessages()) return undefined;
     settle(this.loop, true);
     this.loop.tasks.forget();
-    this.mode = { is: "between" };
+    // A redraw here would lengthen every gap between two rounds.
+    this.enter({ is: "between" }, { redraw: false });
     let step = this.advance();
-    if (step.do === "handOver") {
-      handOver(this.loop);
-      step = this.advance();
-    }
-    const message = step.do === "send" && !this.loop.store.state.loan && openRound(this.loop);
-    if (!message) return undefined;
-    this.enter({ is: "round" });
-    return { entries: [...event.entries, { type: "custom_message", ...message }], continue: true };
+    for (; step.do === "handOver"; step = this.advance()) void this.perform(step);
+    if (step.do !== "send" || this.loop.store.state.loan) return undefined;
+    const entries = [...event.entries];
+    void this.perform(step, (message) => void entries.push({ type: "custom_message", ...message }));
+    return this.mode.is === "round" ? { entries, continue: true } : undefined;
   }
 
   /** `aborted` is undefined for a run that Pi gave up before it began. */
@@ -3439,7 +3321,9 @@ class Driver {
 
   async shutdown(quits: boolean): Promise<void> {
     const { ctx, store, display } = this.loop;
-    if (this.mode.is === "between") this.enter({ is: "between", job: { controller: new AbortController() } });
+    if (this.mode.is === "between") this.enter({ is: "between" });
+    // A job that does nothing keeps the gate shut.
+    this.job = new AbortController();
     await this.catchUp();
     // This Pi may live on in another session, and must not hold on to this one.
     if (this.on) store.update((state) => ({ ...state, owner: { ...state.owner, pid: 0 } }));
@@ -3453,14 +3337,9 @@ class Driver {
 
   /** Does what the last round is owed and cannot wait for the job. */
   async catchUp(asking = false): Promise<void> {
-    const { tasks } = this.loop;
-    const owed: Stage[] = [...STAGES.atOnce, ...STAGES.after];
-    for (let step = this.advance(asking); ; step = this.advance()) {
-      if (step.do === "finishTask") await tasks.busy;
-      else if (step.do === "task" && !step.task.doing && owed.includes(step.task.stage))
-        await tasks.complete(step.task);
-      else return;
-    }
+    const isOwed = (step: Step): boolean =>
+      step.do === "finishTask" || (step.do === "task" && !doingOf(step) && OWED.includes(step.task));
+    for (let step = this.advance(asking); isOwed(step); step = this.advance()) await this.perform(step);
   }
 
   private facts(asking: boolean): Facts {
@@ -3485,34 +3364,38 @@ class Driver {
     };
   }
 
-  private judge({ now, cost }: Facts): void {
+  private judge(): void {
     const { store, display, watch, tasks } = this.loop;
-    if (!store.state.found.unguarded) tasks.fault = undefined;
-    store.update((state) => judged(state, now));
-    if (store.state.row) display.log(roundLine(store.state, store.state.row, watch.tools, cost));
+    if (!store.state.found.unguarded) tasks.clearFault();
+    store.update((state) => judged(state, Date.now()));
+    const { state, log } = store;
+    if (state.row) display.log(roundLine(state, state.row, watch.tools, log.totals.cost));
   }
 
-  /** A loop that stands by writes nothing. */
+  /** A loop that only watches writes nothing. */
   record(): void {
     const { store } = this.loop;
-    const still = standbyOf(store.state) !== undefined && standbyOf(store.log.state) !== undefined;
+    const still = watchesUntil(store.state) !== undefined && watchesUntil(store.log.state) !== undefined;
     if (this.on && (store.fault || !still)) store.save();
   }
 
-  /** The one way to stop. */
-  private stop(ending: Ending, facts: Facts): void {
-    const { state } = this.loop.store;
-    conclude(this.loop, ending, facts);
-    this.enter({ is: "off", exitCode: exitCode(ending, state.options) });
+  private startRun(message: Outgoing): void {
+    this.loop.watch.beginRun(false);
+    this.loop.pi.sendMessage(message, { triggerTurn: true });
   }
 
-  /** A task that is cut off has still been at the files. What was done for the coming round is out of date. */
+  /** What was done for the coming round is out of date. */
   private dropJob(): void {
-    const { tasks } = this.loop;
-    const step = this.job?.step;
-    this.job?.controller.abort();
-    if (step?.do === "task" && step.task.doing) tasks.mark(step.task);
-    tasks.forget([...STAGES.atOnce, ...STAGES.after]);
+    this.job?.abort();
+    this.job = undefined;
+    this.leaveStep();
+    this.loop.tasks.forget(OWED);
+  }
+
+  /** A slow task counts as done even if it was cut off, as it has still been at the files. */
+  private leaveStep(): void {
+    if (this.step?.do === "task" && doingOf(this.step)) this.loop.tasks.mark(this.step.task);
+    this.step = undefined;
   }
 
   private restartJob(): void {
@@ -3527,7 +3410,7 @@ class Driver {
     } catch (error) {
       if (isDisposed(this.loop.ctx)) this.enter({ is: "closed" });
       if (this.mode.is !== "closed" && !signal?.aborted) {
-        this.loop.display.say(`pi-loop: ${messageOf(error)}`, "error");
+        this.loop.display.say(`pi-loop: ${Ai.formatThrownValue(error)}`, "error");
       }
     }
   }
@@ -3537,38 +3420,31 @@ class Driver {
     // A run that fails while Pi prepares it ends with no event at all.
     if (this.mode.is !== "between" && ctx.isIdle() && !watch.run.started) return this.runEnded();
     this.cut(watch.hung(store.state.options));
-    commands.readLetters();
+    commands.readInbox();
     this.advance();
     this.record();
     show(this.loop);
   }
 
   /** The one job: ask, perform, record, until a run starts or the loop stops. */
-  private async work(job: Job): Promise<void> {
-    const { pi, ctx, store, watch, ping, tasks } = this.loop;
-    const { signal } = job.controller;
-    let record = (state: State): State => state;
+  private async work(signal: AbortSignal): Promise<void> {
+    const { pi, ctx, store, ping } = this.loop;
     await ping.send(pi, signal);
-    for (;;) {
+    for (let result: Update | void = undefined; ;) {
       // A tick later, Pi is out of its own handlers and any message that it held back has started.
       await nextTick();
       if (signal.aborted || !ctx.isIdle()) return;
-      store.update(record);
-      if (job.step?.do === "task" && job.step.task.doing) tasks.mark(job.step.task);
-      job.step = undefined;
+      if (result) store.update(result);
+      this.leaveStep();
       const step = this.advance();
       if (signal.aborted) return;
-      const message = step.do === "send" ? openRound(this.loop) : step.do === "deliver" && NUDGE;
-      if (message) {
-        watch.beginRun(false);
-        this.enter({ is: message === NUDGE ? "between" : "round" });
-        return pi.sendMessage(message, { triggerTurn: true });
+      this.step = step;
+      // Sending stores and draws by itself.
+      if (step.do !== "send") {
+        this.record();
+        show(this.loop);
       }
-      if (step.do === "handOver") handOver(this.loop);
-      job.step = step;
-      this.record();
-      show(this.loop);
-      record = await effectOf(step, this.loop, signal);
+      result = await this.perform(step);
     }
   }
 }
@@ -3612,21 +3488,16 @@ const CORE_COMMANDS: Record<string, CommandRow> = {
 const COMMAND = /^\s*\/loop(?:-([a-z-]+))?(?!\S)/i;
 
 /** Owns the queue of commands and the exit code. */
-class Commands {
-  private readonly loop: Loop;
-  private readonly openedAt: number;
+class Commands extends LoopPart {
+  /** Reading a long session counts towards the wait before its loop resumes. */
+  private readonly openedAt = Date.now();
   private queue: Promise<unknown> = Promise.resolve();
   private exitCode?: number;
   /** The prompt on Pi's command line, until it has come. Piped text and @files stand in front of it. */
   private firstPrompt?: string;
-  private errand?: Errand;
+  private singleRun?: SingleRun;
   /** Messages for the model that Pi cannot take yet. */
   private readonly told: string[] = [];
-
-  constructor(loop: Loop, openedAt: number) {
-    this.loop = loop;
-    this.openedAt = openedAt;
-  }
 
   /** Decides what becomes of a stored loop as its session opens. When in doubt it stays off. */
   async open(reason: Pi.SessionStartEvent["reason"]): Promise<void> {
@@ -3637,12 +3508,12 @@ class Commands {
     const elsewhere = !forked && runningElsewhere(store.state);
     // Headless, the command's own refusal says so.
     if (elsewhere) return ctx.hasUI ? display.say(runsElsewhere(elsewhere).message) : undefined;
-    if (store.log.doubt) return display.say(UNREADABLE, "warning");
+    if (store.damaged) return display.warn(UNREADABLE);
     if (phase !== "off" && (forked || !goal)) {
       const ending = forked ? "forked" : "goalless";
       store.update((state) => ended(state, ending));
       store.save();
-      display.say(`The loop is off: ${ENDINGS[ending]?.says}.`);
+      display.say(`The loop is off: ${ENDINGS[ending].says}.`);
     }
     await driver.wake();
     if (isPaused(store.state)) show(this.loop);
@@ -3696,10 +3567,7 @@ class Commands {
     if (driver.on) return driver.userSpoke();
     const pid = runningElsewhere(store.state);
     if (!pid) return;
-    display.say(
-      `The loop, in process ${pid}, does not see this. To reach it, use /loop-tell <text>.`,
-      "warning",
-    );
+    display.warn(`The loop, in process ${pid}, does not see this. To reach it, use /loop-tell <text>.`);
   }
 
   async tell(text: string): Promise<void> {
@@ -3714,11 +3582,11 @@ class Commands {
   }
 
   /** Obeys what other Pis have sent. Pi refuses a message while it compacts between two runs. */
-  readLetters(): void {
+  readInbox(): void {
     const { pi, ctx, store, display, driver, watch } = this.loop;
-    for (const letter of collect(ctx, store.state.owner)) {
-      if ("verb" in letter) void this.inTurn(() => this.turnOff(letter.verb));
-      else this.told.push(letter.text);
+    for (const command of collect(ctx, store.state.owner)) {
+      if ("verb" in command) void this.inTurn(() => this.turnOff(command.verb));
+      else this.told.push(command.text);
     }
     if (this.told.length === 0 || !(ctx.isIdle() || watch.run.started)) return;
     const text = this.told.shift() ?? "";
@@ -3736,14 +3604,14 @@ class Commands {
       await post(ctx, store.state.owner, { verb });
       return display.say(`The loop in process ${pid} ${deed}.`);
     }
-    if (this.errand) {
-      const { name } = this.errand;
+    if (this.singleRun) {
+      const { name } = this.singleRun;
       if (wish === "now") ctx.abort();
       return display.say(wish === "now" ? `Stopping ${name}.` : `The loop is off. ${name} ends by itself.`);
     }
     const paused = isPaused(store.state);
     if (paused && wish === "pause") return display.say("The loop is already paused.");
-    if (store.log.doubt || (store.state.phase === "off" && !paused))
+    if (store.damaged || (store.state.phase === "off" && !paused))
       return display.say("The loop is already off.");
     if (!driver.on) driver.takeOver();
     else if (wish === "now" && driver.mode.is === "between" && watch.run.started) driver.cut("stopped");
@@ -3762,7 +3630,7 @@ class Commands {
     this.exitCode = undefined;
     this.queue = this.queue.then(command).catch((error: unknown) => {
       this.exitCode = error instanceof Refusal ? 2 : 1;
-      this.loop.display.say(messageOf(error), "error");
+      this.loop.display.say(Ai.formatThrownValue(error), "error");
     });
     return this.queue;
   }
@@ -3774,7 +3642,7 @@ class Commands {
     const interrupt = (): void => quitWith(130);
     const gone = (): boolean => driver.mode.is === "closed" || isDisposed(ctx);
     if (isPiItself()) process.once("SIGINT", interrupt);
-    while (!gone() && (driver.on || this.errand || !ctx.isIdle())) await sleep(50);
+    while (!gone() && (driver.on || this.singleRun || !ctx.isIdle())) await sleep(50);
     process.off("SIGINT", interrupt);
     const { mode } = driver;
     if (mode.is !== "off" || !isPiItself()) return;
@@ -3803,16 +3671,17 @@ class Commands {
       );
     }
     if (elsewhere) throw runsElsewhere(elsewhere);
-    if (this.errand) throw new Refusal(`Wait for ${this.errand.name} to end, or stop it with /loop-off-now.`);
+    if (this.singleRun)
+      throw new Refusal(`Wait for ${this.singleRun.name} to end, or stop it with /loop-off-now.`);
     const typed = joined("\n\n", attached, command.goal && expanded(pi, command.goal));
     return this.start(withGoal(typed, command.options), command.warning);
   }
 
   private async start({ goal: given, options: set }: Command, warning?: string): Promise<void> {
     const { ctx, store, display } = this.loop;
-    const { doubt } = store.log;
-    if (doubt && !given) throw new Refusal(UNREADABLE);
-    const before = doubt ? INITIAL : store.state;
+    const { damaged } = store;
+    if (damaged && !given) throw new Refusal(UNREADABLE);
+    const before = damaged ? INITIAL : store.state;
     const anew = before.phase === "off" && !isPaused(before);
     if (!given && !before.goal && !ctx.hasUI) {
       const { continue: continues, resume, session, sessionId } = startedWith();
@@ -3822,11 +3691,12 @@ class Commands {
     const options = grounded(ctx, mergeOptions(anew && given ? {} : before.options, set));
     for (const feature of FEATURES) await feature.admit?.(this.loop, options, set);
     const goal = given ?? (before.goal || DEFAULT_GOAL);
-    if (warning) display.say(warning, "warning");
-    if (doubt) store.update(({ iteration, loan, owner }) => ({ ...INITIAL, iteration, loan, owner }));
-    if (implies(options, "errand")) return this.runErrand(goal, options);
+    if (warning) display.warn(warning);
+    if (damaged) store.update(({ iteration, loan, owner }) => ({ ...INITIAL, iteration, loan, owner }));
+    const instead = singleRunOf(options);
+    if (instead) return this.follow(await instead(this.loop, goal, options));
     if (options.model && (anew || set.model)) await switchModel(this.loop, options.model);
-    for (const text of priceWarnings(ctx, options)) display.say(text, "warning");
+    for (const text of priceWarnings(ctx, options)) display.warn(text);
     await this.turnOn(goal, options, anew);
   }
 
@@ -3847,21 +3717,21 @@ class Commands {
     const { state, log } = store;
     display.say(banner({ ...log, state }, resumed, anew || goal === before.goal ? undefined : before.goal));
     const facts = { now: Date.now(), cost: log.totals.cost, since: 0, notBefore: 0, done: [] };
-    if (ENDINGS[endingOf(state, facts) ?? ""]?.exit === "limit") {
+    const ending = endingOf(state, facts);
+    if (ending && ENDINGS[ending].exit === "limit") {
       const since = clockTime(state.startedAt, facts.now);
-      display.say(
+      display.warn(
         `A limit is used up already, as it counts from ${since}. Once the loop is off, /loop grants it anew.`,
-        "warning",
       );
     }
     await driver.change((same) => same, true);
   }
 
-  private async runErrand(goal: string, options: Options): Promise<void> {
-    for (const feature of FEATURES) this.errand ??= await feature.errand?.(this.loop, goal, options);
-    void this.errand?.done.then((code) => {
+  private follow(run: SingleRun): void {
+    this.singleRun = run;
+    void run.exitCode.then((code) => {
       this.exitCode = code;
-      this.errand = undefined;
+      this.singleRun = undefined;
     });
   }
 }
@@ -3873,24 +3743,19 @@ class Loop {
   readonly pi: Pi.ExtensionAPI;
   readonly ctx: Pi.ExtensionContext;
   readonly store: Store;
-  readonly display: Display;
-  readonly watch: RoundWatch;
-  readonly loan: Loan;
-  readonly commands: Commands;
-  readonly ping = new Ping();
+  readonly display: Display = new Display(this);
+  readonly watch: RoundWatch = new RoundWatch(this);
+  readonly standIn: StandIn = new StandIn(this);
+  readonly commands: Commands = new Commands(this);
   readonly tasks: Tasks = new Tasks(this);
   readonly driver: Driver = new Driver(this);
+  readonly ping = new Ping();
   private readonly owned = new Map<unknown, unknown>();
 
   constructor(pi: Pi.ExtensionAPI, ctx: Pi.ExtensionContext) {
     this.pi = pi;
     this.ctx = ctx;
-    // Reading a long session counts towards the wait before its loop resumes.
-    this.commands = new Commands(this, Date.now());
     this.store = new Store(this);
-    this.display = new Display(this);
-    this.watch = new RoundWatch(this);
-    this.loan = new Loan(this, this.store);
   }
 
   /** A feature's one object of a class in this session, made when it is first needed. */
@@ -3910,14 +3775,10 @@ function onReply({ driver, watch, store }: Loop, message: Message): Pi.MessageEn
   return undefined;
 }
 
-async function onToolEnd(loop: Loop, event: Pi.ToolExecutionEndEvent): Promise<void> {
+function onToolEnd(loop: Loop, event: Pi.ToolExecutionEndEvent): void {
   const { driver, watch } = loop;
-  const call = watch.toolEnded(event, driver.mode.is === "round");
-  if (!call) return;
+  watch.toolEnded(event, driver.mode.is === "round");
   if ((watch.run.call?.inARow ?? 0) >= SAME_CALL_IN_A_ROW) driver.cut("repeating");
-  for (const feature of FEATURES) {
-    if (driver.mode.is === "round") driver.cut(await feature.toolEnded?.(loop, call));
-  }
   show(loop);
 }
 
@@ -3960,7 +3821,7 @@ function hookRuns(loop: Loop): void {
   pi.on("tool_execution_end", (event) => onToolEnd(loop, event));
   pi.on("ui_prompt_start", ({ title }) => watch.dialogChanged({ since: Date.now(), title }));
   pi.on("ui_prompt_end", () => watch.dialogChanged());
-  pi.on("cache_warming_decision", () => (standbyOf(store.state) ? { action: "stop" } : undefined));
+  pi.on("cache_warming_decision", () => (watchesUntil(store.state) ? { action: "stop" } : undefined));
   pi.on("session_before_compact", (event) => beforeCompaction(loop, event));
   pi.on("agent_before_settle", (event) => driver.atBoundary(event));
   pi.on("agent_settled", ({ aborted }) => driver.runEnded(aborted));
@@ -3982,7 +3843,7 @@ function hookTranscript(pi: Pi.ExtensionAPI, log: () => Log): void {
     },
   );
   pi.registerEntryRenderer(STATE_ENTRY, ({ data }, { expanded: open }, theme) => {
-    const drawn = FEATURES.map(({ words }) => isStateRecord(data) && words?.transcript?.(data));
+    const drawn = FEATURES.map((feature) => isStateRecord(data) && feature.transcript?.(data));
     const [line, more] = drawn.find(Boolean) || [];
     if (!line) return undefined;
     const head = theme.fg("accent", "∞ ") + theme.fg("muted", oneLine(line));
@@ -4004,7 +3865,7 @@ export default function piLoop(pi: Pi.ExtensionAPI): void {
     if (loop) return loop;
     const made = (loop = new Loop(pi, ctx));
     hookRuns(made);
-    for (const warning of hostWarnings(pi)) made.display.say(warning, "warning");
+    for (const warning of hostWarnings(pi)) made.display.warn(warning);
     ctx.ui.onTerminalInput((data) => made.driver.keyPressed(data));
     await made.commands.open(reason);
     return made;
@@ -4043,6 +3904,9 @@ const VERIFY = {
   outputLine: 10_000,
   file: 262_144,
   evidence: 60_000,
+  leastQuoted: 300,
+  beforeName: 72,
+  afterName: 300,
   /** Lines. */
   shownOutput: 10,
   shownBoxes: 20,
@@ -4107,7 +3971,7 @@ const VERIFY_OPTIONS = {
     kind: WHOLE,
     help: "stop after N rounds without a new best",
     needs: ["check"],
-    limit: limit("plateau", ({ flat }) => flat),
+    used: ({ flat }): number => flat,
   },
 } satisfies Record<string, Option>;
 interface Options extends OptionsOf<typeof VERIFY_OPTIONS> {}
@@ -4123,47 +3987,39 @@ const endsOnClaim = (options: Options): boolean =>
 
 // State
 
-const Fate = Type.Enum(["kept", "back"]);
 const Reading = Type.Object({ passed: Flag, score: Type.Optional(Real) });
 
+const CheckRun = Type.Object({
+  at: Count,
+  ms: Count,
+  again: Type.Optional(Flag), // It was no round's.
+  pending: Type.Optional(Flag), // Its round has yet to meet its fate.
+  change: Type.Optional(Real), // Of the score.
+  fate: Type.Optional(Fate),
+});
+
 const VERIFY_FIELDS = {
+  /** The latest result. A re-check renews its verdict, but not its round and score. */
   check: orNull(Type.Object({ round: Count, passed: Flag, status: Text, score: Type.Optional(Real) })),
-  output: Text,
-  /**
-   * The run that gave `check`, or null if another is needed. `again` marks one that is no round's, and
-   * `pending` one whose round has yet to meet its fate.
-   */
-  checked: orNull(
-    Type.Object({
-      at: Count,
-      ms: Count,
-      ...Type.Partial(Type.Object({ again: Flag, pending: Flag, change: Real, fate: Fate })).properties,
-    }),
-  ),
-  /** While `check` is that of an attempt: the result for the files without it. */
+  output: Text, // What the latest run printed.
+  checked: orNull(CheckRun), // That run. `/loop` clears it, to have another.
+  /** The result for the files without the attempt, from its check until it is kept or the next re-check. */
   standing: orNull(Type.Object({ passed: Flag, status: Text, output: Text })),
-  /** The first result since the loop was turned on, and the unit that all scores are in. */
-  baseline: orNull(Reading),
-  unit: orNull(Text),
-  /** The first check passed without the figure that attempts are to be ranked by. */
-  figureless: Flag,
-  /** The last result that had a score, the best one, and whether the best version passed. */
-  scored: orNull(Type.Object({ score: Real, passed: Flag })),
-  best: orNull(Type.Object({ score: Real, round: Count })),
-  green: Flag,
-  /** The best is not that of these files and this check, and has to be measured anew. */
-  remeasure: Flag,
-  /** Rounds in a row without a new best. */
-  flat: Count,
-  verdicts: Type.Array(Text),
-  reviewedRound: Count,
-  met: Flag,
-  /** The open boxes at the last claim, and whether a claim has been answered with them. */
-  boxes: Type.Array(Text),
-  challenged: Flag,
-  /** Hashes of the check's scripts as the round began, and the first round to change each. */
-  scripts: Type.Record(Text, Text),
-  tampered: Type.Record(Text, Count),
+  baseline: orNull(Reading), // The first result since the loop was turned on.
+  unit: orNull(Text), // That of the first score. All later ones are converted to it.
+  figureless: Flag, // The first check passed without the figure that attempts are to be ranked by.
+  scored: orNull(Type.Object({ score: Real, passed: Flag })), // The last result that had a score.
+  best: orNull(Type.Object({ score: Real, round: Count })), // Set as a round is judged, or by a baseline.
+  green: Flag, // The best version passed. Set with `best`, and for attempts also without a score.
+  remeasure: Flag, // The best is not that of these files and this check. The next baseline clears it.
+  flat: Count, // Rounds in a row without a new best.
+  verdicts: Type.Array(Text), // The reviewer's last few.
+  reviewedRound: Count, // The round of the latest.
+  met: Flag, // Set as a round is judged, or by a passing check with no round.
+  boxes: Type.Array(Text), // The open ones at the last claim.
+  challenged: Flag, // A claim has been answered with them.
+  scripts: Type.Record(Text, Text), // Hashes of the check's scripts as the round began.
+  tampered: Type.Record(Text, Count), // The first round to change each.
 };
 interface State extends Fields<typeof VERIFY_FIELDS> {}
 
@@ -4172,12 +4028,9 @@ const VERIFY_FINDINGS = {
   passed: Flag,
   timedOut: Flag,
   score: Real,
-  /** It is a new best; it is worse than the last; as an attempt, it is to be kept or to go back. */
-  best: Flag,
-  dropped: Flag,
-  fate: Fate,
-  /** It has turned the check green. */
-  mended: Flag,
+  best: Flag, // It is a new best.
+  dropped: Flag, // It is worse than the last.
+  mended: Flag, // It has turned the check green.
   openBoxes: Count,
   verdict: Text,
   reviewCost: Real,
@@ -4247,8 +4100,8 @@ function claimIn(reply: string): Outcome["claim"] {
       reply.includes("LOOP_DONE") && proseLines(reply).some((line) => /LOOP_DONE\W{0,4}$/.test(line));
     return trailing ? "unclear" : undefined;
   }
-  const announced = /\b(?:will|would|if|when|once|not)\b[^.!]*:\s*$/i.test(marker.above.slice(-CHARS.line));
-  const retracted = NO.test(marker.below.slice(0, CHARS.line));
+  const announced = /\b(?:will|would|if|when|once|not)\b[^.!]*:\s*$/i.test(marker.above.slice(-CHARS.marker));
+  const retracted = NO.test(marker.below.slice(0, CHARS.marker));
   return assertsDone(marker.rest) && !announced && !retracted ? "done" : "unclear";
 }
 
@@ -4289,7 +4142,7 @@ function markdownIn(goal: string): string[] {
 function openBoxesIn(text: string): string[] {
   const prose = text.replace(/^[ \t]*(```|~~~)[^]*?^[ \t]*\1|<!--(?:(?!<!--)[^])*?-->/gm, "");
   const boxes = prose.matchAll(/^[ \t>]*(?:[-*+]|\d+[.)])[ \t]+\[[ \u00a0]\](.*)/gm);
-  return [...boxes].map(([, item = ""]) => oneLine(item, CHARS.line / 2));
+  return [...boxes].map(([, item = ""]) => oneLine(item, CHARS.quoted));
 }
 
 // Reading figures
@@ -4394,8 +4247,8 @@ function findFigure(output: string, name?: string): Sighting | undefined {
   for (const line of name ? lines.toReversed() : []) {
     const texts = [...line.matchAll(mention)].flatMap(({ 0: found, index }) => {
       const end = index + found.length;
-      const before = line.slice(Math.max(0, index - CHARS.subject), index);
-      return figureBeside(before, found, line.slice(end, end + CHARS.line)) ?? [];
+      const before = line.slice(Math.max(0, index - VERIFY.beforeName), index);
+      return figureBeside(before, found, line.slice(end, end + VERIFY.afterName)) ?? [];
     });
     const values = new Set(texts.map((text) => figureAt(text)?.value));
     if (texts.length > 0) return { line, text: values.size === 1 ? (texts[0] ?? "") : "", plain: false };
@@ -4406,7 +4259,7 @@ function findFigure(output: string, name?: string): Sighting | undefined {
 /** The score in the unit of the first reading, or why there is none. */
 function scoreOf({ line, text }: Sighting, first: string | null): Partial<CheckResult> {
   const figure = figureAt(text);
-  const quoted = `"${oneLine(line, CHARS.line / 2)}" is ignored`;
+  const quoted = `"${oneLine(line, CHARS.quoted)}" is ignored`;
   if (!figure) return { warning: `${quoted}: it gives no one clear number, such as 87.5.` };
   // A bare 0 is the same in every unit.
   if (figure.value === 0 && !figure.unit) return { score: 0, line };
@@ -4432,7 +4285,7 @@ function isStale(state: State, moment: Moment): boolean {
   const { options, checked, outcome } = state;
   if (!options.check) return false;
   // Half a round's work is never checked before it is guarded and ranked, and else only after an outage.
-  if (outcome?.tools && (worthOf(state).pending || !(state.failure || state.remeasure))) return false;
+  if (outcome?.tools && (progressOf(state).pending || !(state.failure || state.remeasure))) return false;
   if (!checked || state.remeasure || isWatching(state)) return true;
   return wakeTime(state, moment) > checked.at && moment.now - Math.max(checked.at, state.restAt) > checked.ms;
 }
@@ -4482,7 +4335,7 @@ function asBest(state: State, { passed, score }: Static<typeof Reading>): Patch 
 function purposeOf(state: State): "round" | "best" | "again" {
   const { options, remeasure, check, checked, open } = state;
   const attempts = implies(options, "attempts");
-  if (isOver(state.outcome)) return remeasure && attempts && worthOf(state).pending ? "best" : "round";
+  if (isOver(state.outcome)) return remeasure && attempts && progressOf(state).pending ? "best" : "round";
   return remeasure || !check || !(attempts || checked || open) ? "best" : "again";
 }
 
@@ -4527,7 +4380,7 @@ function ranked(state: State, result: CheckResult, checked: NonNullable<State["c
   const { passed, score } = result;
   const attempts = implies(options, "attempts");
   const ahead = outranksBest(state, result) && !(attempts && found.files === 0);
-  const fate = attempts && found.files && worthOf(state).pending ? (ahead ? "kept" : "back") : undefined;
+  const fate = attempts && found.files && progressOf(state).pending ? (ahead ? "kept" : "back") : undefined;
   const other = attempts ? state.best?.score : (scored ?? last)?.score;
   const wasRed = (scored ?? last)?.passed === false;
   const worse = score !== undefined && other !== undefined && compare(options, score, other) < 0;
@@ -4565,7 +4418,7 @@ function isMet(state: State): boolean {
 }
 
 /** Only now, with its files in place, does a round set the best or meet the goal. */
-function judgeResults(before: State, { row }: State, { gained, undone, satisfied }: Worth): Patch {
+function judgeResults(before: State, { row }: State, { gained, undone, satisfied }: Progress): Patch {
   const { found, checked } = before;
   const { passed, timedOut: late, score, reviewCost = 0 } = found;
   const counts = !undone && !found.unguarded;
@@ -4592,11 +4445,12 @@ function resultsAfterCommand(state: State, before: State): Patch {
   const remeasure = state.remeasure || (attempts && (anew || !implies(before.options, "attempts")));
   const same = { checked: null, met: false, remeasure };
   if (!anew && goal === before.goal) return same;
-  const notes = state.notes.filter((note) => !["regression", "reviewed", "rejected", "boxes"].includes(note));
+  const outdated: Note[] = ["regression", "reviewed", "rejected", "boxes"];
+  const notes = state.notes.filter((note) => !outdated.includes(note));
   const newGoal = { ...same, notes, verdicts: [], challenged: false };
   if (!anew) return newGoal;
   const unranked = { passed: undefined, score: undefined, best: undefined, fate: undefined };
-  return { ...newGoal, ...NO_RESULTS, found: worthOf(state).undone ? {} : unranked };
+  return { ...newGoal, ...NO_RESULTS, found: progressOf(state).undone ? {} : unranked };
 }
 
 // Words
@@ -4605,14 +4459,13 @@ const CHECKED_RULE = "4. Only a passing check ends this loop. Never weaken the c
 const CLAIMED_RULE = "4. Once met and verified, end your final reply with LOOP_DONE alone on a line.";
 const BLOCKED_RULE = "5. If blocked, start a line with LOOP_BLOCKED and say why.";
 const LATE_CHECK = "--check-timeout allows it more time";
-const FATES = { kept: "kept", back: "taken back" };
 const mark = (passed: boolean): string => (passed ? "✓" : "✗");
 
 /** A plain loop asks for no claim, and answers none. */
 const hearsClaims = ({ options }: State): boolean =>
   Boolean(options.check) || implies(options, "end") || implies(options, "handover");
 
-const VERIFY_NOTES: Record<string, NoteRow> = {
+const VERIFY_NOTES = {
   unchanged: {
     says: "The last round changed no file, and code in a reply is not saved. Start this reply with a tool call.",
     when: ({ cut, tools, files, passed }) => !cut && tools > 0 && files === 0 && passed === false,
@@ -4623,7 +4476,7 @@ const VERIFY_NOTES: Record<string, NoteRow> = {
   },
   reviewed: {
     says: ({ verdicts }, room) =>
-      `The reviewer says ${clip(verdicts.at(-1) ?? "", CHARS.line + CHARS.report * room)}`,
+      `The reviewer says ${clip(verdicts.at(-1) ?? "", VERIFY.leastQuoted + CHARS.report * room)}`,
     when: ({ verdict = "" }) => verdict.startsWith("FAIL"),
   },
   rejected: {
@@ -4656,7 +4509,7 @@ const VERIFY_NOTES: Record<string, NoteRow> = {
       !implies(state.options, "end") &&
       !state.options.watch,
   },
-};
+} satisfies Record<string, NoteRow>;
 
 function boxList(boxes: string[]): string {
   const more = boxes.length - VERIFY.shownBoxes;
@@ -4729,7 +4582,7 @@ function reviewRequest(state: State, report: string, evidence: string[], room: n
     `## The worker's final report\n${tail(report, CHARS.report) || "(none)"}`,
     verdicts.length > 0 && `## Your recent verdicts, newest last\n${verdicts.join("\n")}`,
   ];
-  const share = Math.max(CHARS.line, (room - joined("", ...parts).length) / evidence.length);
+  const share = Math.max(VERIFY.leastQuoted, (room - joined("", ...parts).length) / evidence.length);
   const shown = evidence.map((text) => (text.length > share ? `${clip(text, share)}\n(cut here)` : text));
   return joined("\n\n", parts[0], ...shown, ...parts.slice(1));
 }
@@ -4792,58 +4645,35 @@ function endingLines(state: State, ending: Ending): Part[] {
   ];
 }
 
-const VERIFY_WORDS: Words = {
-  report: resultsReport,
-  rules: rulesFor,
-  results: ({ passed, timedOut: late, score, fate }) => [
-    passed !== undefined && checkMark(passed, late),
-    score !== undefined && `score ${score}`,
-    fate && FATES[fate],
-  ],
-  recalls: ({ fate }) => fate === "back",
-  activity: (state) => isWatching(state) && "watching",
-  status: ({ check }) => [
-    check && checkMark(check.passed, timedOut(check)),
-    check?.score !== undefined && `score ${check.score}`,
-  ],
-  columns: {
-    Check: ({ passed, timedOut: late }) =>
-      passed !== undefined && joined(" ", mark(passed), late && "timeout"),
-    Score: ({ score, best }) => score !== undefined && `${Number(score.toPrecision(7))}${best ? "*" : ""}`,
-    Fate: ({ fate }) => fate && FATES[fate],
-  },
-  firstRow: ({ baseline }) => (baseline?.score === undefined ? undefined : baseline),
-  starred: ({ best }) => best && "* a new best",
-  facts({ state, totals }) {
-    const { check, best, baseline, options } = state;
-    const named = figureName(options) ? ` (${direction(options)})` : "";
-    return {
+const COLUMNS: Record<string, Column> = {
+  Check: ({ passed, timedOut: late }) => passed !== undefined && joined(" ", mark(passed), late && "timeout"),
+  Score: ({ score, best }) => score !== undefined && `${Number(score.toPrecision(7))}${best ? "*" : ""}`,
+};
+
+function resultsSummary({ state, totals }: Pick<Log, "state" | "totals">): Summary {
+  const { check, best, baseline, options, met } = state;
+  const start = baseline?.score !== undefined && withUnit(baseline.score, state);
+  const named = figureName(options) ? ` (${direction(options)})` : "";
+  const passed = options.check ? currentResult(state)?.passed : undefined;
+  return {
+    facts: {
       "Last check": check && `${checkStatus(check)}, after round ${check.round}`,
-      Baseline: baseline?.score !== undefined && withUnit(baseline.score, state),
+      Baseline: start,
       "Best score":
         best &&
         `${withUnit(best.score, state)} after round ${best.round}${named}  ${sparkline(totals.scores)}`,
       "Last verdict": oneLine(state.verdicts.at(-1) ?? ""),
-    };
-  },
-  ending: endingLines,
-  total(state) {
-    const { best, baseline, options } = state;
-    const start = baseline?.score !== undefined && `baseline ${withUnit(baseline.score, state)}`;
-    return joined(
+    },
+    total: joined(
       "; ",
       best && `best ${best.score} after round ${best.round} (${direction(options)})`,
-      start,
-    );
-  },
-  transcript: transcriptLine,
-  result: (state) => ({
-    met: state.met,
-    passed: state.options.check ? currentResult(state)?.passed : undefined,
-    best: state.best?.score,
-    bestRound: state.best?.round,
-  }),
-};
+      start && `baseline ${start}`,
+    ),
+    columns: COLUMNS,
+    firstRow: baseline && start ? baseline : undefined,
+    result: { met, passed, best: best?.score, bestRound: best?.round },
+  };
+}
 
 // The check's scripts
 
@@ -4900,7 +4730,7 @@ async function compareScripts({ ctx, display }: Loop, state: State): Promise<Pat
   const { options, scripts, tampered, iteration } = state;
   const now = scriptHashes(options, ctx.cwd);
   const changed = Object.keys(scripts).filter((path) => scripts[path] !== now[path]);
-  for (const path of changed) display.say(tamperWarning(path, iteration), "warning");
+  for (const path of changed) display.warn(tamperWarning(path, iteration));
   const first = Object.fromEntries(changed.map((path) => [path, iteration]));
   return { scripts: now, tampered: { ...first, ...tampered }, found: { scriptsCompared: true } };
 }
@@ -4947,7 +4777,7 @@ async function runInShell(
     .then(
       ({ exitCode: code }) => (code ? `exit ${code}` : "killed"),
       (error: unknown) =>
-        messageOf(error).replace(/^timeout:.*/, `timed out after ${writeDuration(timeout)}`),
+        Ai.formatThrownValue(error).replace(/^timeout:.*/, `timed out after ${writeDuration(timeout)}`),
     );
   onText(held);
   return status || failure;
@@ -5042,17 +4872,12 @@ async function measure(loop: Loop, state: State, signal: AbortSignal): Promise<P
     purposeOf(state) === "best" && (state.remeasure || !state.baseline) && !isWatching(state);
   if (isBaseline && result.score !== undefined) {
     const figure = joined(" ", `${result.score}`, result.unit, `(${direction(state.options)})`);
-    display.say(`Baseline: ${figure}, read from "${oneLine(result.line ?? "", CHARS.line / 2)}"`);
+    display.say(`Baseline: ${figure}, read from "${oneLine(result.line ?? "", CHARS.quoted)}"`);
   }
   return afterCheck(state, result, Date.now(), ms);
 }
 
 // Claims against evidence
-
-interface Feature {
-  /** A section for the reviewer, with what this feature knows of the work. */
-  evidence?(loop: Loop): Promise<Part>;
-}
 
 /** The text of `--file` and of the Markdown files that the goal names. */
 function specifications({ goal, options }: State, cwd: string): { name: string; text: string }[] {
@@ -5069,21 +4894,18 @@ async function countBoxes({ ctx }: Loop, state: State): Promise<Patch> {
 }
 
 /** Owns the reviewer's requests. */
-class Reviewer {
+class Reviewer extends LoopPart {
   /** Those of the worker's latest request. Pi lets other extensions add theirs to no other. */
   headers: Ai.ProviderHeaders = {};
-  private readonly loop: Loop;
-
-  constructor(loop: Loop) {
-    this.loop = loop;
-  }
+  /** Gives a section on what has changed, where another feature knows that. */
+  changes?: () => Promise<Part>;
 
   async review(state: State, signal: AbortSignal): Promise<Patch> {
     const [verdict, cost] = await this.ask(state, signal).catch(
-      (error: unknown) => [`no verdict: ${oneLine(messageOf(error))}`, 0] as const,
+      (error: unknown) => [`no verdict: ${oneLine(Ai.formatThrownValue(error))}`, 0] as const,
     );
     signal.throwIfAborted();
-    if (verdict.startsWith("no verdict")) this.loop.display.say(`The reviewer gave ${verdict}`, "warning");
+    if (verdict.startsWith("no verdict")) this.loop.display.warn(`The reviewer gave ${verdict}`);
     return afterReview(state, verdict, cost);
   }
 
@@ -5092,8 +4914,8 @@ class Reviewer {
     const files = specifications(state, ctx.cwd).map(
       ({ name, text }) => `## Specification: ${name}\n${text}`,
     );
-    const others = await Promise.all(fromAll((feature) => feature.evidence?.(this.loop)));
-    const evidence = [...files, ...others.flatMap((text) => text || [])];
+    const changes = await this.changes?.();
+    const evidence = changes ? [...files, changes] : files;
     // A token is rarely shorter than two characters.
     const room = Math.min(
       VERIFY.evidence,
@@ -5132,84 +4954,68 @@ class Reviewer {
   }
 }
 
-const verify: Feature = {
-  options: VERIFY_OPTIONS,
-  fields: VERIFY_FIELDS,
-  findings: VERIFY_FINDINGS,
-  initial: {
-    ...NO_RESULTS,
-    checked: null,
-    remeasure: false,
-    verdicts: [],
-    reviewedRound: 0,
-    met: false,
-    boxes: [],
-    challenged: false,
-    scripts: {},
-    tampered: {},
+type TaskRows = Partial<Record<TaskName, Task>>;
+
+const VERIFY_TASKS = {
+  compareScripts: {
+    due: ({ outcome, scripts, found }) =>
+      outcome && Object.keys(scripts).length > 0 && !found.scriptsCompared,
+    run: compareScripts,
   },
+  check: {
+    due: ({ options, found }, { hurried }) => options.check && found.passed === undefined && !hurried,
+    doing: "checking…",
+    run: measure,
+  },
+  boxes: { due: (state) => claimHolds(state) && state.found.openBoxes === undefined, run: countBoxes },
+  review: {
+    due: needsReview,
+    doing: "reviewing…",
+    run: (loop, state, signal) => loop.own(Reviewer).review(state, signal),
+  },
+  recheck: { due: isStale, doing: "checking…", run: measure },
+  hashScripts: {
+    due: ({ options, scripts }, { done }) =>
+      (options.check || Object.keys(scripts).length > 0) && !done.includes("hashScripts"),
+    run: async ({ ctx }, { options }) => ({ scripts: scriptHashes(options, ctx.cwd) }),
+  },
+} satisfies TaskRows;
+
+const VERIFY_ENDINGS = {
+  done: { says: "the goal is met", when: ({ met }) => met },
+  refused: {
+    says: "the check passes, but gives no figure to rank rounds by",
+    when: ({ figureless }) => figureless,
+    exit: 2,
+  },
+} satisfies Record<string, EndingRow>;
+const VERIFY_LIMITS = { plateau: limitEnding("patience") };
+
+const verify: Feature = {
   lasting: ["check", "output", "standing", "unit", "scored", "best", "green", "remeasure", "verdicts"],
   drawn: [
     ["check", "output", "checked"],
     ["reviewedRound", "verdicts"],
   ],
-  tasks: [
-    {
-      name: "compareScripts",
-      stage: "capture",
-      due: ({ outcome, scripts, found }) =>
-        outcome && Object.keys(scripts).length > 0 && !found.scriptsCompared,
-      run: compareScripts,
-    },
-    {
-      name: "check",
-      stage: "measure",
-      due: ({ options, found }, { hurried }) => options.check && found.passed === undefined && !hurried,
-      doing: "checking…",
-      run: measure,
-    },
-    {
-      name: "boxes",
-      stage: "assess",
-      due: (state) => claimHolds(state) && state.found.openBoxes === undefined,
-      run: countBoxes,
-    },
-    {
-      name: "review",
-      stage: "assess",
-      due: needsReview,
-      doing: "reviewing…",
-      run: (loop, state, signal) => loop.own(Reviewer).review(state, signal),
-    },
-    { name: "recheck", stage: "refresh", due: isStale, doing: "checking…", run: measure },
-    {
-      name: "hashScripts",
-      stage: "ready",
-      due: ({ options, scripts }, { done }) =>
-        (options.check || Object.keys(scripts).length > 0) && !done.includes("hashScripts"),
-      run: async ({ ctx }, { options }) => ({ scripts: scriptHashes(options, ctx.cwd) }),
-    },
+  instruction: (state, room) => ({ report: resultsReport(state, room), rules: rulesFor(state) }),
+  results: ({ passed, timedOut: late, score }) => [
+    passed !== undefined && checkMark(passed, late),
+    score !== undefined && `score ${score}`,
   ],
-  notes: VERIFY_NOTES,
-  endings: {
-    done: { says: "the goal is met", when: ({ met }) => met },
-    refused: {
-      says: "the check passes, but gives no figure to rank rounds by",
-      when: ({ figureless }) => figureless,
-      exit: 2,
-    },
-  },
-  words: VERIFY_WORDS,
+  status: ({ check }) => (check ? resultsOf({ ...check, timedOut: timedOut(check) }) : []),
+  summary: resultsSummary,
+  ending: endingLines,
+  transcript: transcriptLine,
   read: ({ reply, finished }, { sameGoal, cut }) => ({
     claim: sameGoal && finished && !cut ? claimIn(reply) : undefined,
   }),
-  worth: ({ options, found }) => ({
+  progress: ({ options, found }) => ({
     gained: found.best && !found.unguarded,
     satisfied: options.watch && found.passed,
   }),
   turnedOn: resultsAfterCommand,
   judge: judgeResults,
-  standby: (state) =>
+  watchesUntil: (state) =>
     state.checked && isWatching(state)
       ? state.checked.at + (state.options.delay ?? VERIFY.watchSeconds) * 1000
       : undefined,
@@ -5222,12 +5028,9 @@ const verify: Feature = {
   async admit({ ctx, display }, options) {
     display.warnOnce("check");
     const worker = options.model ? findModelAndLevel(ctx, options.model).model : ctx.model;
-    if (
-      worker &&
-      options.review &&
-      modelName(findModelAndLevel(ctx, options.review).model) === modelName(worker)
-    ) {
-      display.say("The reviewer is the worker's own model, so it is not independent.", "warning");
+    const reviewer = options.review && findModelAndLevel(ctx, options.review).model;
+    if (worker && reviewer && modelName(reviewer) === modelName(worker)) {
+      display.warn("The reviewer is the worker's own model, so it is not independent.");
     }
   },
   hooks(loop) {
@@ -5267,7 +5070,7 @@ const HALF_WRITTEN = ".pi-loop-restoring";
 const NO_HOOKS = join(tmpdir(), randomUUID());
 
 /** Why a path is in no snapshot. */
-const GAPS = {
+const UNCOVERED = {
   repository: "it is in a submodule or another repository",
   unreadable: "it cannot be read",
   large: "it is untracked and over 50 MB",
@@ -5300,44 +5103,34 @@ const checkpoints = (options: Options): boolean => Boolean(options.checkpoint) |
 // State
 
 const GIT_FIELDS = {
-  /** The open round's snapshots, and the commits that the loop began on and that hold the best. */
-  tree: orNull(Type.Object({ start: Text, end: Type.Optional(Text) })),
-  firstCommit: Text,
-  bestCommit: Text,
-  /** Each path that checkpoints cannot cover, and why. */
-  uncovered: Type.Record(Text, Text),
-  /** Each path of which HEAD or the index holds a version that was taken back, and that version. */
-  strays: Type.Record(Text, Text),
-  /** Rounds in a row that were taken back. */
-  setbacks: Count,
-  /** The user knows how to exempt a file; the round in which the model is told that its edits are gone. */
-  hinted: Flag,
-  lostIn: Count,
+  tree: orNull(Type.Object({ start: Text, end: Type.Optional(Text) })), // The open round's snapshots.
+  firstCommit: Text, // The checkpoint that the loop began on.
+  bestCommit: Text, // The one that holds the best version.
+  uncovered: Type.Record(Text, Text), // Each path that checkpoints cannot cover, and why.
+  strays: Type.Record(Text, Text), // Each path's version that was taken back, while HEAD or the index has it.
+  setbacks: Count, // Rounds in a row that were taken back.
+  hinted: Flag, // The user has been told how to exempt a file.
+  lostIn: Count, // The round in which the model is told that its edits are gone.
 };
 interface State extends Fields<typeof GIT_FIELDS> {}
 
 const GIT_FINDINGS = {
-  added: Count,
-  removed: Count,
-  /** Protected paths that were put back, and changes that could not be undone. */
-  putBack: Text,
-  left: Text,
-  /** Its work is out of the way while the best is measured. */
-  aside: Flag,
+  putBack: Text, // Protected paths that were put back.
+  left: Text, // Changes that could not be undone.
+  aside: Flag, // Its work is out of the way while the best is measured.
   committed: Flag,
   commit: Text,
-  /** The take-back is done; it found nothing that it could undo; HEAD or the index holds what it undid. */
-  takenBack: Flag,
-  intact: Flag,
-  strayed: Flag,
+  takenBack: Flag, // The take-back is done.
+  intact: Flag, // It found nothing that it could undo.
+  strayed: Flag, // HEAD or the index holds what it undid.
 };
 interface Findings extends Partial<Fields<typeof GIT_FINDINGS>> {}
 
-/** A file or link and its blob, or a folder. With a `gap`, `id` only tells whether it has changed. */
+/** A file or link and its blob, or a folder. */
 interface Entry {
   mode: number;
   id: string;
-  gap?: string;
+  gap?: string; // Why it is not covered. Its `id` then only tells whether it has changed.
   /** It is older than the round, and came from a path that no snapshot holds. */
   foreign?: boolean;
 }
@@ -5426,21 +5219,14 @@ function isInTheWay({ options, remeasure, tree, found }: State, { hurried }: Mom
   return Boolean(options["keep-best"] && remeasure && tree && unranked && !hurried);
 }
 
-function judgeFiles(before: State, { row }: State, { undone }: Worth): Patch {
+function judgeFiles(before: State, { row }: State, { undone }: Progress): Patch {
   const { options, found, setbacks, bestCommit } = before;
+  const { putBack, left } = found;
   const isBest = row?.best || row?.fate === "kept";
   return {
     // Work that stayed without being ranked is not the version that the best was measured on.
     ...(options["keep-best"] && found.files && !row?.fate ? REMEASURE : {}),
-    row:
-      row &&
-      defined({
-        ...row,
-        added: found.added,
-        removed: found.removed,
-        putBack: found.putBack,
-        left: found.left,
-      }),
+    row: row && defined({ ...row, putBack, left }),
     tree: null,
     bestCommit: (isBest && found.commit) || bestCommit,
     setbacks: undone ? setbacks + 1 : isBest ? 0 : setbacks,
@@ -5449,7 +5235,7 @@ function judgeFiles(before: State, { row }: State, { undone }: Worth): Patch {
 
 // Words
 
-const strayNames = ({ strays }: State): string => listed(Object.keys(strays).map(fromBytes));
+const heldNames = ({ strays }: State): string => listed(Object.keys(strays).map(fromBytes));
 
 function takenBackNote({ row }: State): Part {
   if (!row) return undefined;
@@ -5461,7 +5247,7 @@ function takenBackNote({ row }: State): Part {
   return `Round ${row.round} changed ${row.names} ("${row.report}") and ${result || "gave no score"}. That attempt is no better than the best, so it was taken back: the files are as they were before it. Try something else.`;
 }
 
-const GIT_NOTES: Record<string, NoteRow> = {
+const GIT_NOTES = {
   takenBack: { says: takenBackNote, when: (_round, { row }) => row?.fate === "back" },
   left: {
     says: ({ row }) => `Only this could not be taken back, and is as you left it: ${row?.left}`,
@@ -5469,14 +5255,14 @@ const GIT_NOTES: Record<string, NoteRow> = {
   },
   strayed: {
     says: (state) =>
-      `HEAD or the index still holds the version of ${strayNames(state)} that was taken back. Do not restore it from there, and do not commit attempts.`,
+      `HEAD or the index still holds the version of ${heldNames(state)} that was taken back. Do not restore it from there, and do not commit attempts.`,
     when: ({ strayed }) => strayed,
   },
   putBack: {
     says: ({ row }) => `You changed protected paths, which were put back: ${row?.putBack}. Leave them alone.`,
     when: (round) => Boolean(round.putBack),
   },
-};
+} satisfies Record<string, NoteRow>;
 
 function gitAdvice({ options, lostIn, iteration }: State): Part {
   return joined(
@@ -5511,7 +5297,7 @@ round, to bring back ${bestCommit ? "the best version" : "the files as they were
     git restore --overlay --source=${wanted} :/)`;
 }
 
-function gapLine([path, why]: [string, string]): string {
+function uncoveredLine([path, why]: [string, string]): string {
   return `Checkpoints do not cover ${oneLine(fromBytes(path))}: ${why}.`;
 }
 
@@ -5522,9 +5308,9 @@ function gitEnding(state: State): Part[] {
     row?.unguarded &&
       `Round ${row.round} could not be guarded, so its work may still be in the files, protected ones too.`,
     unranked && `The files are as round ${row.round} left them, which may not be the best version.`,
-    ...Object.entries(uncovered).map(gapLine),
-    strayNames(state) &&
-      `HEAD or the index holds work that was taken back, in ${strayNames(state)}. The files are right: git add and commit them before you push, or use /loop-branch.`,
+    ...Object.entries(uncovered).map(uncoveredLine),
+    heldNames(state) &&
+      `HEAD or the index holds work that was taken back, in ${heldNames(state)}. The files are right: git add and commit them before you push, or use /loop-branch.`,
   ];
 }
 
@@ -5754,6 +5540,11 @@ class Repository {
 
 // Looking at the working tree
 
+/** For files that the loop itself has written. */
+function readJson<Content>(path: string): Content | undefined {
+  return fromJson(peek(path, "start", Infinity).toString()) as Content | undefined;
+}
+
 function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined {
   try {
     return fs.lstatSync(path, { throwIfNoEntry: false });
@@ -5762,15 +5553,15 @@ function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined {
   }
 }
 
-function gapOf(path: fs.PathLike, stat: fs.Stats, tracked: boolean): string | undefined {
+function whyUncovered(path: fs.PathLike, stat: fs.Stats, tracked: boolean): string | undefined {
   if (stat.isSymbolicLink()) return undefined;
-  if (!stat.isFile()) return GAPS.unreadable;
-  if (!tracked && stat.size > GIT.largestUntracked) return GAPS.large;
+  if (!stat.isFile()) return UNCOVERED.unreadable;
+  if (!tracked && stat.size > GIT.largestUntracked) return UNCOVERED.large;
   try {
     fs.accessSync(path, fs.constants.R_OK);
     return undefined;
   } catch {
-    return GAPS.unreadable;
+    return UNCOVERED.unreadable;
   }
 }
 
@@ -5884,12 +5675,14 @@ class Scan {
     const stat = this.addParent(path) && lstatOf(file);
     if (!stat) return;
     if (stat === "unreadable")
-      return void this.entries.set(path, { mode: 0, id: stat, gap: GAPS.unreadable });
+      return void this.entries.set(path, { mode: 0, id: stat, gap: UNCOVERED.unreadable });
     if (stat.isDirectory()) return void this.addFolder(path);
     const known = this.known.get(path);
     if (known && !known.racy && isUntouched(known.stat, stat)) return this.keep(path, known);
     const foreign = this.isForeign(stat);
-    const gap = gapOf(file, stat, tracked) ?? (foreign && !this.start?.has(path) ? GAPS.foreign : undefined);
+    const gap =
+      whyUncovered(file, stat, tracked) ??
+      (foreign && !this.start?.has(path) ? UNCOVERED.foreign : undefined);
     if (gap) return void this.entries.set(path, { mode: stat.mode, id: `${stat.size} ${stat.mtimeMs}`, gap });
     const entry = { mode: stat.isSymbolicLink() ? S_IFLNK : stat.mode, id: "", foreign };
     this.keep(path, { stat, entry, racy: foreign || stat.ctimeMs > this.began - GIT.racyMs });
@@ -5910,7 +5703,7 @@ class Scan {
   private async addRepository(path: string): Promise<void> {
     if (!this.addFolder(path)) return;
     const id = await stampOfRepository(join(this.repository.root, fromBytes(path)));
-    this.entries.set(`${path}/.git`, { mode: 0, id, gap: GAPS.repository });
+    this.entries.set(`${path}/.git`, { mode: 0, id, gap: UNCOVERED.repository });
   }
 
   /** Git lists no folder that has no file. */
@@ -5937,7 +5730,7 @@ class Scan {
     } catch {
       // Git lists nothing in such a folder either, so it is named here.
       if (this.entries.has(folder))
-        this.entries.set(`${folder}/*`, { mode: 0, id: "unreadable", gap: GAPS.unreadable });
+        this.entries.set(`${folder}/*`, { mode: 0, id: "unreadable", gap: UNCOVERED.unreadable });
       return undefined;
     }
   }
@@ -6078,8 +5871,7 @@ class Snapshots {
   }
 
   private special(name: string): [string, Entry][] | undefined {
-    const text = peek(join(this.repository.folder, name), "start", Infinity).toString();
-    return fromJson(text) as [string, Entry][] | undefined;
+    return readJson(join(this.repository.folder, name));
   }
 
   private async originNow(since: number): Promise<Origin> {
@@ -6087,15 +5879,11 @@ class Snapshots {
     return { since, head, rules, inodes: [] };
   }
 
-  /** A round that the release at 5a189b3 began has no origin. Its session is older than it, at least. */
+  /** A round that an older release began has no origin. Its session is older than it, at least. */
   private async originOf(): Promise<Origin> {
     const { folder, ctx } = this.repository;
-    this.origin ??= fromJson(peek(join(folder, "origin"), "start", Infinity).toString()) as
-      | Origin
-      | undefined;
-    return (this.origin ??= await this.originNow(
-      Date.parse(ctx.sessionManager.getHeader()?.timestamp ?? "") || 0,
-    ));
+    const opened = Date.parse(ctx.sessionManager.getHeader()?.timestamp ?? "") || 0;
+    return (this.origin ??= readJson<Origin>(join(folder, "origin")) ?? (await this.originNow(opened)));
   }
 
   /** A file may vanish between being listed and being read, so one failure is not yet a fault. */
@@ -6117,7 +5905,7 @@ class Snapshots {
     return this.indexed.tree;
   }
 
-  /** A bare tree, as 5a189b3 stored, holds files as git filters them. Git says which have changed since. */
+  /** In older sessions a snapshot is a bare tree, of filtered files. Git says which have changed since. */
   private async adopt(tree: string): Promise<Entries> {
     const { repository } = this;
     const files = await repository.files(tree);
@@ -6293,9 +6081,8 @@ class RoundFiles {
     const lostIn = iteration + (open && !isOver(outcome) ? 0 : 1);
     Object.assign(this.patch, { tree: null, strays: {}, lostIn }, REMEASURE);
     if (isOver(outcome)) this.patch.found.unguarded = true;
-    this.loop.display.say(
+    this.loop.display.warn(
       "The loop's checkpoints are not in this checkout. It starts from these files, and tells the model that its edits are gone.",
-      "warning",
     );
   }
 
@@ -6321,7 +6108,7 @@ class RoundFiles {
       firstCommit: firstCommit || commit,
       bestCommit: isBest ? commit : best ? bestCommit : "",
     });
-    this.nameGaps(start, start);
+    this.nameUncovered(start, start);
     this.loop.display.warnOnce("git");
   }
 
@@ -6354,24 +6141,12 @@ class RoundFiles {
   }
 
   /** Puts the protected paths back, and finds what else the round has changed. */
-  async survey(): Promise<void> {
+  async countFiles(): Promise<void> {
     const [start, last] = await this.trees();
     const end = await this.protect(start, last);
     const files = this.snapshots.changes(start, end).filter(isOfFile);
-    const stats = await this.repository.run(["diff-tree", "-r", "-z", "--numstat", start.tree, end.tree]);
-    const counts = fields(stats)
-      .map((line) => line.split("\t"))
-      .filter((line) => line[2] !== this.repository.progress);
-    const sum = (column: number): number =>
-      counts.reduce((total, line) => total + (Number(line[column]) || 0), 0);
     const deleted = namesOf(files.filter(({ to }) => !to?.id)) || undefined;
-    Object.assign(this.patch.found, {
-      files: files.length,
-      names: namesOf(files) || undefined,
-      deleted,
-      added: sum(0),
-      removed: sum(1),
-    });
+    Object.assign(this.patch.found, { files: files.length, names: namesOf(files) || undefined, deleted });
   }
 
   /** What the check has written counts as the round's. */
@@ -6425,7 +6200,7 @@ class RoundFiles {
       ({ path }) => this.conflicts.has(path) || !isSame(after.entries.get(path), start.entries.get(path)),
     );
     const undone = own.filter((change) => !left.includes(change));
-    if (left.some(({ from, to }) => (to ?? from)?.gap === GAPS.repository))
+    if (left.some(({ from, to }) => (to ?? from)?.gap === UNCOVERED.repository))
       Object.assign(this.patch, REMEASURE);
     Object.assign(this.patch.found, {
       takenBack: true,
@@ -6443,7 +6218,7 @@ class RoundFiles {
   private async keep(start: Snapshot, end: Snapshot): Promise<void> {
     if (end.tree !== start.tree) await this.chain.pin(end);
     this.patch.tree = { start: start.name, end: end.name };
-    this.nameGaps(start, end);
+    this.nameUncovered(start, end);
   }
 
   /** What a path would hold with the user's change and without the round's. */
@@ -6478,11 +6253,10 @@ class RoundFiles {
         `${namesOf(stuck)} is protected and cannot be put back: ${(stuck[0]?.to ?? stuck[0]?.from)?.gap}.`,
       );
     await this.keep(start, after);
-    await this.findStrays(files, after);
+    await this.findHeld(files, after);
     this.patch.found.putBack = joined(", ", found.putBack, namesOf(files));
-    this.loop.display.say(
+    this.loop.display.warn(
       `Round ${iteration} changed protected paths, which were put back: ${namesOf(files)}`,
-      "warning",
     );
     return after;
   }
@@ -6509,7 +6283,7 @@ class RoundFiles {
   }
 
   /** Finds which of the undone versions HEAD or the index has taken up. Gives the index as the round began. */
-  private async findStrays(undone: Change[], after: Snapshot): Promise<Entries | undefined> {
+  private async findHeld(undone: Change[], after: Snapshot): Promise<Entries | undefined> {
     const [before, now] = [await this.snapshots.heldAtStart(), await this.held()];
     const versions = undone.flatMap(({ path }) =>
       now.flatMap((files, i) =>
@@ -6525,7 +6299,7 @@ class RoundFiles {
   /** Tells the user what a take-back has changed, and what it has left in HEAD and the index. */
   private async report(undone: Change[], after: Snapshot): Promise<void> {
     const { iteration, found, hinted, firstCommit } = this.state;
-    const staged = await this.findStrays(undone, after);
+    const staged = await this.findHeld(undone, after);
     const untracked = hinted ? [] : undone.filter(({ path, from }) => from && !staged?.has(path));
     const old = untracked.length > 0 && firstCommit ? await this.repository.files(firstCommit) : undefined;
     const users = namesOf(untracked.filter(({ path }) => old?.has(path)));
@@ -6543,25 +6317,25 @@ class RoundFiles {
     this.loop.display.say(text);
   }
 
-  /** Another repository is named once it has changed; every other gap at once. */
-  private nameGaps(start: Snapshot, end: Snapshot): void {
-    const gaps: Record<string, string> = {};
+  /** Another repository is named once it has changed; any other path at once. */
+  private nameUncovered(start: Snapshot, end: Snapshot): void {
+    const uncovered: Record<string, string> = {};
     for (const [path, entry] of end.entries) {
-      const quiet = entry.gap === GAPS.repository && isSame(entry, start.entries.get(path));
-      if (entry.gap && !quiet) gaps[path.replace(/\/\.git$/, "/")] = entry.gap;
+      const quiet = entry.gap === UNCOVERED.repository && isSame(entry, start.entries.get(path));
+      if (entry.gap && !quiet) uncovered[path.replace(/\/\.git$/, "/")] = entry.gap;
     }
-    this.name(gaps);
+    this.name(uncovered);
   }
 
-  private name(gaps: Record<string, string>): void {
+  private name(uncovered: Record<string, string>): void {
     const known = this.patch.uncovered ?? this.state.uncovered;
     const room = Math.max(0, GIT.remembered - Object.keys(known).length);
-    const news = Object.entries(gaps)
+    const news = Object.entries(uncovered)
       .filter(([path]) => !Object.hasOwn(known, path))
       .slice(0, room);
     if (news.length === 0) return;
     this.patch.uncovered = { ...known, ...Object.fromEntries(news) };
-    this.loop.display.say(news.map(gapLine).join("\n"), "warning");
+    this.loop.display.warn(news.map(uncoveredLine).join("\n"));
   }
 }
 
@@ -6597,7 +6371,7 @@ function stillHeld(
 // What has changed, without checkpoints
 
 /** For each file of the project: its size and times, and a hash that stands while they do. */
-type Survey = Map<string, { stamp: string; content: string }>;
+type Stamps = Map<string, { stamp: string; content: string }>;
 
 function walk(cwd: string): string[] {
   const [files, folders] = [[] as string[], [""]];
@@ -6617,11 +6391,11 @@ function walk(cwd: string): string[] {
 }
 
 /** Looks at the working tree without writing anything, not even to git. */
-async function survey(ctx: Pi.ExtensionContext, known?: Survey): Promise<Survey> {
+async function stampFiles(ctx: Pi.ExtensionContext, known?: Stamps): Promise<Stamps> {
   const { cwd } = ctx;
   const isPrivate = piFiles(cwd, ctx);
   const listing = await runGit(["ls-files", "-z", "-co", "--exclude-standard"], { cwd }).catch(() => "");
-  const result: Survey = new Map();
+  const result: Stamps = new Map();
   for (const [i, bytes] of (listing ? fields(listing) : walk(cwd)).entries()) {
     if (i % GIT.filesPerTick === 0) await nextTick();
     const name = fromBytes(bytes);
@@ -6638,22 +6412,17 @@ async function survey(ctx: Pi.ExtensionContext, known?: Survey): Promise<Survey>
   return result;
 }
 
-function changedBetween(before: Survey, after: Survey): string[] {
+function changedBetween(before: Stamps, after: Stamps): string[] {
   const names = new Set([...before.keys(), ...after.keys()]);
   return [...names].filter((name) => before.get(name)?.content !== after.get(name)?.content);
 }
 
 /** Owns what is known of the working tree in this session. */
-class WorkingTree {
-  private readonly loop: Loop;
+class WorkingTree extends LoopPart {
   private snapshots?: Snapshots;
   /** The tree as the round began, and as it was last seen. */
-  private before?: Survey;
-  private seen?: Survey;
-
-  constructor(loop: Loop) {
-    this.loop = loop;
-  }
+  private before?: Stamps;
+  private seen?: Stamps;
 
   /** Under a guard a failure holds the loop up. A bare --checkpoint only warns, and goes on without a tree. */
   async perform(state: State, work: (files: RoundFiles) => Promise<unknown>): Promise<Patch> {
@@ -6666,24 +6435,24 @@ class WorkingTree {
       this.snapshots?.distrust();
       if (guards(state.options) || state.found.aside) throw error;
       const { display } = this.loop;
-      const text = `The snapshot failed, so rounds are not saved until it works again: ${oneLine(messageOf(error))}`;
-      if (display.isNews("git", true)) display.say(text, "warning");
+      const text = `The snapshot failed, so rounds are not saved until it works again: ${oneLine(Ai.formatThrownValue(error))}`;
+      if (display.isNews("git", true)) display.warn(text);
       return { tree: null };
     }
   }
 
   async begin(state: State): Promise<Patch> {
     const { options, open } = state;
-    const surveys = !checkpoints(options) || implies(options, "handover");
-    if (surveys) this.seen = await survey(this.loop.ctx, this.seen);
-    if (!open) this.before = surveys ? this.seen : undefined;
+    const stamps = !checkpoints(options) || implies(options, "handover");
+    if (stamps) this.seen = await stampFiles(this.loop.ctx, this.seen);
+    if (!open) this.before = stamps ? this.seen : undefined;
     return checkpoints(options) ? this.perform(state, (files) => files.begin()) : { tree: null };
   }
 
-  async survey(state: State): Promise<Patch> {
-    if (state.tree) return this.perform(state, (files) => files.survey());
+  async countFiles(state: State): Promise<Patch> {
+    if (state.tree) return this.perform(state, (files) => files.countFiles());
     if (!this.before) return {};
-    const now = (this.seen = await survey(this.loop.ctx, this.seen));
+    const now = (this.seen = await stampFiles(this.loop.ctx, this.seen));
     const paths = changedBetween(this.before, now);
     const deleted = listed(paths.filter((path) => !now.has(path))) || undefined;
     return { found: { files: paths.length, names: listed(paths) || undefined, deleted } };
@@ -6691,7 +6460,7 @@ class WorkingTree {
 
   async haveMoved(): Promise<boolean> {
     const { seen } = this;
-    this.seen = await survey(this.loop.ctx, seen);
+    this.seen = await stampFiles(this.loop.ctx, seen);
     return !seen || changedBetween(seen, this.seen).length > 0;
   }
 
@@ -6727,7 +6496,7 @@ async function readChain(repository: Repository, ref: string): Promise<{ base: s
   let [before, base] = ["", undefined as string | undefined];
   for (const text of fields(log.toString())) {
     const [, commit = "", time, title = "", body = ""] = /^(\w+) (\d+)\n(.*)\s*([^]*)/.exec(text) ?? [];
-    // A chain that 5a189b3 began does not say where HEAD was.
+    // An older chain does not say where HEAD was.
     base ??=
       /^Head: (\w+)/m.exec(body)?.[1] ??
       (await repository.line([
@@ -6923,8 +6692,8 @@ async function admitProtected({ ctx, root }: Repository, pathspecs: string[]): P
     const stat = lstatOf(file);
     const found =
       typeof stat === "object" &&
-      (stat.isDirectory() ? GAPS.repository : gapOf(file, stat, tracked.has(path)));
-    const gap = isPrivate(path) ? GAPS.private : stat === "unreadable" ? GAPS.unreadable : found;
+      (stat.isDirectory() ? UNCOVERED.repository : whyUncovered(file, stat, tracked.has(path)));
+    const gap = isPrivate(path) ? UNCOVERED.private : stat === "unreadable" ? UNCOVERED.unreadable : found;
     if (gap)
       throw new Refusal(
         `--protect cannot guard ${fromBytes(path)}: ${gap}. A pathspec like :!PATH leaves a path out.`,
@@ -6941,125 +6710,78 @@ async function changesSoFar({ ctx, store }: Loop): Promise<Part> {
   return `## What has changed since the start\n${diff.toString() || "Nothing."}`;
 }
 
-function gitTask(
-  name: string,
-  stage: Stage,
-  due: Task["due"],
-  work: (files: RoundFiles) => Promise<unknown>,
-): Task {
-  return { name, stage, due, run: (loop, state) => loop.own(WorkingTree).perform(state, work) };
+/** A task's work, as a method of RoundFiles. */
+function onFiles(work: (files: RoundFiles) => Promise<unknown>): Task["run"] {
+  return (loop, state) => loop.own(WorkingTree).perform(state, work);
 }
 
-const GIT_TASKS: Task[] = [
-  gitTask(
-    "recover",
-    "recover",
-    ({ options, firstCommit, bestCommit }, { done }) =>
+/** After these, the round's last snapshot is that of the files. */
+const CAPTURING: TaskName[] = ["capture", "recount", "resume", "bringBack"];
+
+const GIT_TASKS = {
+  recover: {
+    due: ({ options, firstCommit, bestCommit }, { done }) =>
       checkpoints(options) && (firstCommit || bestCommit) && !done.includes("recover"),
-    (files) => files.recover(),
-  ),
-  gitTask(
-    "capture",
-    "capture",
-    ({ outcome, tree }) => outcome && tree && !tree.end,
-    (files) => files.capture(),
-  ),
-  gitTask(
-    "recount",
-    "capture",
-    ({ outcome, tree, found }, { done }) =>
+    run: onFiles((files) => files.recover()),
+  },
+  capture: {
+    due: ({ outcome, tree }) => outcome && tree && !tree.end,
+    run: onFiles((files) => files.capture()),
+  },
+  recount: {
+    due: ({ outcome, tree, found }, { done }) =>
       isOver(outcome) && tree && !found.aside && done.at(-1) === "check",
-    (files) => files.recount(),
-  ),
-  gitTask(
-    "resume",
-    "guard",
-    ({ tree, found }, { done }) =>
-      tree &&
-      !found.aside &&
-      !found.committed &&
-      found.passed === undefined &&
-      !done.some((name) => ["capture", "recount", "resume", "bringBack"].includes(name)),
-    (files) => files.resume(true),
-  ),
-  {
-    name: "survey",
-    stage: "guard",
+    run: onFiles((files) => files.recount()),
+  },
+  resume: {
+    due: ({ tree, found: { aside, committed, passed } }, { done }) =>
+      tree && !aside && !committed && passed === undefined && !done.some((task) => CAPTURING.includes(task)),
+    run: onFiles((files) => files.resume(true)),
+  },
+  countFiles: {
     due: ({ options, tree, found }, { hurried, done }) =>
       found.files === undefined &&
-      (tree || (implies(options, "files") && !hurried && !done.includes("survey"))),
-    run: (loop, state) => loop.own(WorkingTree).survey(state),
+      (tree || (implies(options, "files") && !hurried && !done.includes("countFiles"))),
+    run: (loop, state) => loop.own(WorkingTree).countFiles(state),
   },
-  gitTask(
-    "setAside",
-    "guard",
-    (state, moment) => isInTheWay(state, moment) && moment.done.at(-1) !== "setAside",
-    (files) => files.turnTo("start"),
-  ),
-  gitTask(
-    "bringBack",
-    "guard",
-    (state, moment) => state.found.aside && !isInTheWay(state, moment),
-    (files) => files.turnTo("end"),
-  ),
-  gitTask(
-    "commit",
-    "record",
-    ({ tree, found }) => tree && !found.committed,
-    (files) => files.commit(),
-  ),
-  gitTask(
-    "takeBack",
-    "record",
-    (state) => goesBack(state) && !state.found.takenBack,
-    (files) => files.takeBack(),
-  ),
-  gitTask(
-    "look",
-    "look",
-    ({ options }, { done }) => options["keep-best"] && !done.includes("look"),
-    (files) => files.look(),
-  ),
-  {
-    name: "begin",
-    stage: "ready",
+  setAside: {
+    due: (state, moment) => isInTheWay(state, moment) && moment.done.at(-1) !== "setAside",
+    run: onFiles((files) => files.turnTo("start")),
+  },
+  bringBack: {
+    due: (state, moment) => state.found.aside && !isInTheWay(state, moment),
+    run: onFiles((files) => files.turnTo("end")),
+  },
+  commit: { due: ({ tree, found }) => tree && !found.committed, run: onFiles((files) => files.commit()) },
+  takeBack: {
+    due: (state) => goesBack(state) && !state.found.takenBack,
+    run: onFiles((files) => files.takeBack()),
+  },
+  look: {
+    due: ({ options }, { done }) => options["keep-best"] && !done.includes("look"),
+    run: onFiles((files) => files.look()),
+  },
+  begin: {
     // A check that has run since may have written files.
     due: ({ options, tree }, { done }) =>
       (tree || implies(options, "files")) && done.lastIndexOf("begin") <= done.lastIndexOf("recheck"),
     run: (loop, state) => loop.own(WorkingTree).begin(state),
   },
-];
+} satisfies TaskRows;
+
+const GIT_COMMANDS = {
+  branch: { usage: "[NAME]", description: "Make a branch of the kept rounds", run: makeBranch },
+};
 
 const git: Feature = {
-  options: GIT_OPTIONS,
-  fields: GIT_FIELDS,
-  findings: GIT_FINDINGS,
-  initial: {
-    tree: null,
-    firstCommit: "",
-    bestCommit: "",
-    uncovered: {},
-    strays: {},
-    setbacks: 0,
-    hinted: false,
-    lostIn: 0,
-  },
   lasting: ["bestCommit", "strays", "hinted"],
-  tasks: GIT_TASKS,
-  notes: GIT_NOTES,
-  words: {
-    advice: gitAdvice,
-    columns: {
-      Lines: ({ added, removed }, detailed) =>
-        detailed && Boolean(added || removed) && `+${added} -${removed}`,
-    },
-    results: ({ unguarded }) => [unguarded && "not guarded"],
-    ending: gitEnding,
-    footer: gitCommands,
-    result: (state) => ({ checkpoint: state.firstCommit ? chainOf(state) : undefined }),
-  },
-  commands: { branch: { usage: "[NAME]", description: "Make a branch of the kept rounds", run: makeBranch } },
-  worth(state) {
+  instruction: (state) => ({ advice: gitAdvice(state) }),
+  summary: ({ state }) => ({
+    footer: gitCommands(state),
+    result: { checkpoint: state.firstCommit ? chainOf(state) : undefined },
+  }),
+  ending: gitEnding,
+  progress(state) {
     const undone = wasUndone(state);
     return { pending: state.tree !== null, undone, stalled: undone && state.setbacks + 1 >= GIT.plateau };
   },
@@ -7068,12 +6790,14 @@ const git: Feature = {
   async admit({ ctx }, options, given) {
     if (!checkpoints(options)) return;
     const repository = await Repository.open(ctx).catch((error: unknown) => {
-      throw new Refusal(`--checkpoint, --keep-best and --protect need a git repository. ${messageOf(error)}`);
+      throw new Refusal(
+        `--checkpoint, --keep-best and --protect need a git repository. ${Ai.formatThrownValue(error)}`,
+      );
     });
-    if (given.protect && !implies(options, "errand"))
+    if (given.protect && !singleRunOf(options))
       await admitProtected(repository, splitWords(options.protect ?? ""));
   },
-  evidence: changesSoFar,
+  hooks: (loop) => void (loop.own(Reviewer).changes = () => changesSoFar(loop)),
   alarms({ display, store: { state } }) {
     if (!display.isNews("plateau", state.setbacks >= GIT.plateau && !state.options.patience)) return;
     display.call(
@@ -7092,7 +6816,7 @@ const git: Feature = {
 
 const REPEATS = { word: 16, phrase: 8, sentence: 6, call: 10 };
 /** Characters of a stream: those that are remembered, the longest unit, and how long one may repeat. */
-const STREAM = { window: 3000, unit: 32, run: 2000, dataRun: 20_000 };
+const STREAM = { window: 3000, unit: 32, run: 2000, dataRun: 20_000, lineStart: 300, nearCode: 100 };
 const LADDER = { first: 2, most: 60 };
 const RUNG = { rescue: 3, handover: 5 };
 const BARREN_ROUNDS = 8;
@@ -7116,18 +6840,19 @@ interface Options extends OptionsOf<typeof UNSTICK_OPTIONS> {}
 const unsticks = (options: Options): boolean => Boolean(options.unstick || options["rescue-model"]);
 
 const UNSTICK_FIELDS = {
-  /** Rounds in a row that were stuck, and that had nothing to show. */
-  stuck: Count,
-  barren: Count,
-  /** The last round with sampling penalties, and whether the provider rejects a required tool call. */
-  penaltyUntil: Count,
-  unforced: Flag,
+  stuck: Count, // Rounds in a row that were stuck.
+  barren: Count, // Rounds in a row that had nothing to show.
+  penaltyUntil: Count, // The last round with sampling penalties.
+  unforced: Flag, // The provider rejects a required tool call.
 };
 interface State extends Fields<typeof UNSTICK_FIELDS> {}
 
 interface Outcome {
-  /** A recent round had a reply like this one. */
-  copied?: boolean;
+  copied?: boolean; // A recent round had a reply like this one.
+}
+
+interface Cuts {
+  unstick: "degenerate";
 }
 
 // Reading
@@ -7194,7 +6919,7 @@ function feedStream(stream: Stream, chunk: string): Stream {
     line += piece;
     // A long line keeps its start, which says what kind of line it is.
     if (line.length > STREAM.window) {
-      line = line.slice(0, CHARS.line) + line.slice(CHARS.line - STREAM.window);
+      line = line.slice(0, STREAM.lineStart) + line.slice(STREAM.lineStart - STREAM.window);
     }
   }
   return { prose, line, fenced };
@@ -7222,7 +6947,7 @@ function isDegenerate({ prose, line, fenced }: Stream): boolean {
     while (run <= last && tokens[last - run] === tokens[last - run + period]) run++;
     if (run < period * REPEATS.sentence) continue;
     // The shortest unit that repeats decides: longer ones are only its multiples.
-    const codeLike = CODE_MARK.test(line) || CODE_MARK.test(text.slice(-CHARS.line / 3));
+    const codeLike = CODE_MARK.test(line) || CODE_MARK.test(text.slice(-STREAM.nearCode));
     return run >= period * repeatsNeeded(tokens.slice(-period), codeLike);
   }
   return false;
@@ -7254,14 +6979,15 @@ function runDetector(most: number): (chunk: string) => boolean {
 
 // Policy
 
-function climbLadder(before: State, booked: State, worth: Worth): Patch {
+function climbLadder(before: State, booked: State, progress: Progress): Patch {
   const { outcome, found, options } = before;
   if (!outcome || !unsticks(options)) return { stuck: 0, barren: 0 };
   const changed = (found.files ?? outcome.edited) > 0;
-  const barren = changed || worth.gained ? 0 : before.barren + 1;
-  const looping = outcome.cut === "degenerate" || outcome.cut === "repeating" || didNothingNew(before, worth);
+  const barren = changed || progress.gained ? 0 : before.barren + 1;
+  const looping =
+    outcome.cut === "degenerate" || outcome.cut === "repeating" || didNothingNew(before, progress);
   const talking = booked.toolless >= ROUNDS.idle || (outcome.copied && !changed);
-  const stuck = !worth.gained && (looping || talking || worth.stalled) ? before.stuck + 1 : 0;
+  const stuck = !progress.gained && (looping || talking || progress.stalled) ? before.stuck + 1 : 0;
   return {
     barren,
     stuck,
@@ -7274,8 +7000,7 @@ function givesStrategy(stuck: number): boolean {
 }
 
 /** A weak model copies its own replies, so it is not shown those that were a whole round without a tool call. */
-function withoutTalk(messages: Message[], { options }: State): Message[] {
-  if (!unsticks(options)) return messages;
+function withoutTalk(messages: Message[]): Message[] {
   return messages.map((message, i) => {
     if (message.role !== "assistant" || !isInstruction(messages[i - 1])) return message;
     return message.content.some(({ type }) => type === "toolCall")
@@ -7286,25 +7011,20 @@ function withoutTalk(messages: Message[], { options }: State): Message[] {
 
 // Words
 
-const STRATEGIES = {
-  rethink: "Try a different approach.",
-  switch: "Switch to another subtask.",
-  writeDown: "Write down the state and the next steps, then do the first.",
-  fixOne: "Fix exactly one failure.",
-  reviewDiff: "Review the recent diff and mend what you find.",
-};
+const STRATEGIES = 5;
 
-const strategyNotes = Object.entries(STRATEGIES).map(([key, text], i, all): [string, NoteRow] => [
-  key,
-  {
+/** The strategies take turns. */
+function strategy(turn: number, text: string): NoteRow {
+  return {
     says: `You are stuck. ${text}`,
     when: (_round, { stuck, interventions }) =>
-      givesStrategy(stuck) && (interventions.strategy ?? 0) % all.length === i,
+      givesStrategy(stuck) && (interventions.strategy ?? 0) % STRATEGIES === turn,
+    wait: ({ stuck }) => doubled(LADDER, stuck),
     counts: "strategy",
-  },
-]);
+  };
+}
 
-const UNSTICK_NOTES: Record<string, NoteRow> = {
+const UNSTICK_NOTES = {
   degenerate: {
     says: "Your last reply repeated itself without end and was discarded.",
     when: ({ cut }) => cut === "degenerate",
@@ -7313,7 +7033,11 @@ const UNSTICK_NOTES: Record<string, NoteRow> = {
     says: "Many rounds have changed no file and set no best score. Produce something tangible now.",
     when: (_round, { barren }) => barren >= BARREN_ROUNDS,
   },
-  ...Object.fromEntries(strategyNotes),
+  rethink: strategy(0, "Try a different approach."),
+  switch: strategy(1, "Switch to another subtask."),
+  writeDown: strategy(2, "Write down the state and the next steps, then do the first."),
+  fixOne: strategy(3, "Fix exactly one failure."),
+  reviewDiff: strategy(4, "Review the recent diff and mend what you find."),
   forceCall: {
     says: "You are stuck. Open this round with a tool call, and not the one recent rounds opened with.",
     when: (_round, { stuck, options }) => stuck === RUNG.rescue && !options["rescue-model"],
@@ -7331,7 +7055,7 @@ const UNSTICK_NOTES: Record<string, NoteRow> = {
     when: (_round, { stuck }) => stuck === RUNG.handover,
     afterHandover: true,
   },
-};
+} satisfies Record<string, NoteRow>;
 
 // Effects
 
@@ -7353,15 +7077,13 @@ class Repetition {
 }
 
 /** A test that is rerun between edits by shell commands is no repetition, so the tree is asked. */
-async function repeatsCall(loop: Loop, call: Call): Promise<Cut | undefined> {
-  if (!unsticks(loop.store.state.options)) return undefined;
+async function repeatsCall(loop: Loop, call: NonNullable<Run["call"]>): Promise<boolean> {
   const { repeats } = loop.own(Repetition);
   const isEdit = editedPath(call).some((path) => !isProgress(path));
-  if (repeats.add(call, isEdit) < REPEATS.call) return undefined;
-  const inARow = loop.watch.run.call?.inARow ?? 0;
-  if (inARow >= REPEATS.call || !(await loop.own(WorkingTree).haveMoved())) return "repeating";
+  if (repeats.add(call, isEdit) < REPEATS.call) return false;
+  if (call.inARow >= REPEATS.call || !(await loop.own(WorkingTree).haveMoved())) return true;
   repeats.clear();
-  return undefined;
+  return false;
 }
 
 /** A request's body, as far as this feature reads it. */
@@ -7394,27 +7116,22 @@ function pressed({ driver, store, watch, ctx }: Loop, payload: Payload): object 
   };
 }
 
-async function borrowRescuer({ loan, display }: Loop, { options }: State): Promise<Patch> {
-  await loan
-    .borrow(options["rescue-model"] ?? "")
-    .catch((error: unknown) => display.say(messageOf(error), "warning"));
+async function startRescue({ standIn, display }: Loop, { options }: State): Promise<Patch> {
+  await standIn
+    .start(options["rescue-model"] ?? "")
+    .catch((error: unknown) => display.warn(Ai.formatThrownValue(error)));
   return {};
 }
 
+const UNSTICK_TASKS = {
+  rescue: {
+    due: ({ notes, options, loan }, { done }) =>
+      notes.includes("rescue") && options["rescue-model"] && !loan && !done.includes("rescue"),
+    run: startRescue,
+  },
+} satisfies TaskRows;
+
 const unstick: Feature = {
-  options: UNSTICK_OPTIONS,
-  fields: UNSTICK_FIELDS,
-  initial: { stuck: 0, barren: 0, penaltyUntil: 0, unforced: false },
-  tasks: [
-    {
-      name: "rescue",
-      stage: "ready",
-      due: ({ notes, options, loan }, { done }) =>
-        notes.includes("rescue") && options["rescue-model"] && !loan && !done.includes("rescue"),
-      run: borrowRescuer,
-    },
-  ],
-  notes: UNSTICK_NOTES,
   read: ({ reply }, { options, replies }) =>
     unsticks(options) ? { copied: replies.some((earlier) => isNearCopy(reply, earlier)) } : {},
   // The penalties, or the required call, may be the very thing that the provider rejects.
@@ -7423,18 +7140,22 @@ const unstick: Feature = {
       ? { penaltyUntil: 0, unforced: unforced || toolless > 0 }
       : {},
   judge: climbLadder,
-  shape: withoutTalk,
-  rest: ({ stuck }) => (givesStrategy(stuck) ? doubled(LADDER, stuck) : 0),
   hooks(loop) {
-    const { pi, driver, store } = loop;
+    const { pi, driver, store, watch } = loop;
+    const watched = (): boolean => driver.mode.is === "round" && unsticks(store.state.options);
     pi.on("agent_start", () => void (loop.own(Repetition).repeats = new Repeats()));
+    pi.on("context_with_system", ({ messages }) =>
+      driver.on && unsticks(store.state.options) ? { messages: withoutTalk(messages) } : undefined,
+    );
     pi.on("before_provider_request", ({ payload }) => pressed(loop, payload as Payload));
     pi.on("message_update", ({ assistantMessageEvent: event }) => {
-      const watched = driver.mode.is === "round" && unsticks(store.state.options);
-      if (watched && loop.own(Repetition).isDegenerate(event)) driver.cut("degenerate", true);
+      if (watched() && loop.own(Repetition).isDegenerate(event)) driver.cut("degenerate", true);
+    });
+    pi.on("tool_execution_end", async ({ parentToolCallId }) => {
+      const { call } = watch.run;
+      if (watched() && call && !parentToolCallId && (await repeatsCall(loop, call))) driver.cut("repeating");
     });
   },
-  toolEnded: repeatsCall,
 };
 // #endregion
 
@@ -7442,7 +7163,7 @@ const unstick: Feature = {
 // One run that writes a specification and a check, in place of the loop.
 
 const PREPARE_OPTIONS = {
-  prepare: { kind: SWITCH, help: "write GOAL.md and check.sh; do not loop", implies: ["errand"] },
+  prepare: { kind: SWITCH, help: "write GOAL.md and check.sh; do not loop", instead: startPreparing },
 } satisfies Record<string, Option>;
 interface Options extends OptionsOf<typeof PREPARE_OPTIONS> {}
 
@@ -7471,7 +7192,7 @@ async function untilPrepared(
   const reply = store.lastReply();
   const finished = reply && reply.timestamp >= began && ["stop", "length"].includes(reply.stopReason);
   if (!finished || lacksFile(options, ctx.cwd)) {
-    display.say(`--prepare ended before ${options.file} was ready.`, "warning");
+    display.warn(`--prepare ended before ${options.file} was ready.`);
     return 1;
   }
   const check = isFile(resolve(ctx.cwd, "check.sh")) ? "bash check.sh" : undefined;
@@ -7486,68 +7207,91 @@ async function untilPrepared(
   return 0;
 }
 
-async function startPreparing(loop: Loop, goal: string, given: Options): Promise<Errand | undefined> {
-  const { pi, ctx, store, display, loan } = loop;
-  const { prepare: wanted, model, file = "GOAL.md", ...rest } = given;
-  if (!wanted) return undefined;
+async function startPreparing(loop: Loop, goal: string, given: Options): Promise<SingleRun> {
+  const { pi, ctx, store, display, standIn } = loop;
+  const { prepare: _prepare, model, file = "GOAL.md", ...rest } = given;
   if (store.state.phase !== "off" || !ctx.isIdle())
     throw new Refusal("--prepare needs the loop off and Pi idle.");
   const options = { ...rest, file };
-  store.update(({ iteration, base, startedAt, owner }) => ({
-    ...INITIAL,
-    iteration,
-    base,
-    startedAt,
-    owner,
-    goal,
-    options,
-  }));
+  const { iteration, base, startedAt, owner } = store.state;
+  store.update(() => ({ ...INITIAL, iteration, base, startedAt, owner, goal, options }));
   store.save();
-  if (model) await loan.borrow(model);
+  if (model) await standIn.start(model);
   display.say(`Preparing. The loop stays off.\nGoal: ${oneLine(goal)}\nOptions: ${echoOptions(given)}`);
   pi.sendMessage(
     { customType: "pi-loop-prepare", content: prepareRequest(goal, file), display: true },
     { triggerTurn: true },
   );
-  return { name: "--prepare", done: untilPrepared(loop, options).finally(() => loop.driver.wake()) };
+  return { name: "--prepare", exitCode: untilPrepared(loop, options).finally(() => loop.driver.wake()) };
 }
-
-const prepare: Feature = { options: PREPARE_OPTIONS, errand: startPreparing };
 // #endregion
 
 // ── Assembly ────────────────────────────────────────────────────────────────────────────────────
 
-const FEATURES: Feature[] = [verify, git, unstick, prepare];
+const FEATURES: Feature[] = [verify, git, unstick];
 
-const OPTION_ROWS = Object.entries({ ...merged(({ options }) => options), ...CORE_OPTIONS }) as [
-  OptionName,
-  Option,
-][];
-const COMMANDS = { ...merged(({ commands }) => commands), ...CORE_COMMANDS };
-const NOTES = { ...CORE_NOTES, ...merged(({ notes }) => notes) };
-/** The first that applies is the ending. */
-const ENDINGS: Record<Ending, EndingRow> = {
-  ...merged(({ endings }) => endings),
-  asked: ASKED,
-  ...limitEndings({ ...CORE_OPTIONS, ...merged(({ options }) => options) }),
-  ...CORE_ENDINGS,
+/** All work between two rounds, in its order. `next` takes the first task that is due, and then looks again. */
+const ORDER = {
+  // Once in a process, before the next list.
+  onTakingOver: ["recover"],
+  // As soon as a run is over, before anything else can touch the files.
+  afterRun: ["compareScripts", "capture", "recount"],
+  // For a round that is over, whatever comes after it. Then it is judged, and the loop ends or waits.
+  afterRound: [
+    "resume",
+    "countFiles",
+    "setAside",
+    "bringBack",
+    "check",
+    "boxes",
+    "review",
+    "commit",
+    "takeBack",
+  ],
+  // Once the wait is over. Then comes a compaction or a handover, if one is needed.
+  afterWait: ["look", "recheck"],
+  beforeInstruction: ["hashScripts", "begin", "rescue"],
+} as const;
+type TaskName = (typeof ORDER)[keyof typeof ORDER][number];
+const TASKS: Record<TaskName, Task> = { ...VERIFY_TASKS, ...GIT_TASKS, ...UNSTICK_TASKS };
+const AT_ONCE = [...ORDER.onTakingOver, ...ORDER.afterRun];
+const OWED: TaskName[] = [...AT_ONCE, ...ORDER.afterRound];
+
+/** The first that applies is the ending. Its name is the `reason` of the result. */
+const ENDING_ROWS = { ...VERIFY_ENDINGS, ...STOPS, ...VERIFY_LIMITS, ...CORE_ENDINGS };
+type Ending = keyof typeof ENDING_ROWS;
+const ENDINGS: Record<Ending, EndingRow> = ENDING_ROWS;
+
+const NOTE_ROWS = { ...CORE_NOTES, ...VERIFY_NOTES, ...GIT_NOTES, ...UNSTICK_NOTES };
+type Note = keyof typeof NOTE_ROWS;
+const NOTES: Record<Note, NoteRow> = NOTE_ROWS;
+
+const OPTIONS = {
+  ...VERIFY_OPTIONS,
+  ...GIT_OPTIONS,
+  ...UNSTICK_OPTIONS,
+  ...PREPARE_OPTIONS,
+  ...CORE_OPTIONS,
 };
-const TASKS = fromAll(({ tasks }) => tasks);
-const INITIAL = { ...CORE_INITIAL, ...merged(({ initial }) => initial) } as State;
+const OPTION_ROWS = Object.entries(OPTIONS) as [OptionName, Option][];
+const COMMANDS: Record<string, CommandRow> = { ...GIT_COMMANDS, ...CORE_COMMANDS };
 
-const StoredFindings = Type.Partial(Type.Object({ ...CORE_FINDINGS, ...merged(({ findings }) => findings) }));
+const StoredOptions = Object.fromEntries(OPTION_ROWS.map(([name, { kind }]) => [name, kind.stored]));
+const StoredFindings = Type.Partial(Type.Object({ ...CORE_FINDINGS, ...VERIFY_FINDINGS, ...GIT_FINDINGS }));
 const StoredState = Type.Object({
   ...CORE_FIELDS,
-  ...merged((feature) => feature.fields),
-  v: Type.Literal(FORMAT),
-  options: Type.Partial(
-    Type.Object(Object.fromEntries(OPTION_ROWS.map(([name, { kind }]) => [name, kind.stored]))),
-  ),
+  ...VERIFY_FIELDS,
+  ...GIT_FIELDS,
+  ...UNSTICK_FIELDS,
+  options: Type.Partial(Type.Object(StoredOptions)),
   outcome: orNull(Outcome),
   found: StoredFindings,
   row: orNull(Type.Object({ ...ROW, ...StoredFindings.properties })),
 });
-const StateRecord = Compile(Type.Partial(StoredState));
+const INITIAL = Create(StoredState) as State;
+const StateRecord = Compile(
+  Type.Partial(Type.Object({ ...StoredState.properties, v: Type.Literal(FORMAT) })),
+);
 
 function isStateRecord(data: unknown): data is Partial<State> & { v?: number } {
   return StateRecord.Check(data);
@@ -7697,7 +7441,6 @@ export const internals = {
   afterRun,
   claimIn,
   commandMeant,
-  FEATURES,
   fillTemplate,
   findFigure,
   headline,
@@ -7714,6 +7457,7 @@ export const internals = {
   runDetector,
   scoreOf,
   statusReport,
+  summaryOf,
   woken,
   WorkingTree,
 };

@@ -28,7 +28,7 @@ export async function checkpointTimes(size) {
   await sleep(2100);
   for (const { git } of [plain, looped]) git("status");
   const sessionManager = SessionManager.inMemory(looped.project);
-  const display = { say: console.error, warnOnce() {}, isNews: () => true };
+  const display = { say: console.error, warn: console.error, warnOnce() {}, isNews: () => true };
   const tree = new internals.WorkingTree({
     ctx: { cwd: looped.project, sessionManager },
     display,
@@ -51,7 +51,7 @@ export async function checkpointTimes(size) {
       await timed(() => execFileSync("sh", ["-c", command], { cwd: plain.project, env: plain.env })),
     );
     const after = await timed(async () => {
-      for (const name of ["capture", "survey", "commit"]) await perform(name);
+      for (const name of ["capture", "countFiles", "commit"]) await perform(name);
     });
     times.after.push(after);
     times.both.push(before + after);

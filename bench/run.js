@@ -92,15 +92,10 @@ const PARTS = {
     );
     rmSync(directory, { recursive: true });
   },
-  async night() {
-    for (const { name, most, before, now } of await nights()) {
-      row(
-        `Requests in a night, ${name}`,
-        number(before),
-        number(now),
-        most === undefined ? "" : `≤ ${most}`,
-        !(now > most),
-      );
+  night() {
+    for (const { name, most, requests } of nights()) {
+      const target = most === undefined ? "" : `≤ ${most}`;
+      row(`Requests in a night, ${name}`, "", number(requests), target, !(requests > most));
     }
   },
   async checkpoint() {

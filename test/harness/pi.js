@@ -4,8 +4,20 @@ import { once } from "node:events";
 import { PI } from "./sandbox.js";
 import { heavy, START, until } from "./wait.js";
 
+/** A Pi that lives for seconds gains nothing by optimising its code, which costs a quarter of its processor time. */
+const SHORT_LIVED = [
+  "--no-opt",
+  "--no-wasm-tier-up",
+  "--no-wasm-dynamic-tiering",
+  "--min-semi-space-size=16",
+];
+
 export function launch(box, args, { command = PI, cwd = box.project } = {}) {
-  const child = spawn(command, args, { cwd, env: box.env });
+  const flags = command === PI && process.env.NODE_TEST_CONTEXT ? SHORT_LIVED : undefined;
+  const child = spawn(flags ? process.execPath : command, flags ? [...flags, PI, ...args] : args, {
+    cwd,
+    env: box.env,
+  });
   const run = { child, pid: child.pid, stderr: "", exited: false };
   child.stderr.setEncoding("utf8").on("data", (text) => (run.stderr += text));
   child.stdout.setEncoding("utf8");

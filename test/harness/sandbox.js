@@ -17,7 +17,6 @@ export const ROOT = join(import.meta.dirname, "../..");
 export const PI = join(ROOT, "node_modules/.bin/pi");
 /** Set EXTENSION to run the end-to-end tests on another copy of index.ts, and see them fail. */
 const EXTENSION = process.env.EXTENSION ?? ROOT;
-const SHORT_LIVED = join(import.meta.dirname, "short-lived.cjs");
 
 /** Every reply of a priced model costs 10 cents: 10 tokens at $10,000 a million. */
 const PRICE = { input: 0, output: 10_000, cacheRead: 0, cacheWrite: 0 };
@@ -90,7 +89,6 @@ export async function createSandbox(script, options = {}) {
       PI_CODING_AGENT_DIR: home,
       PI_OFFLINE: "1",
       PI_SKIP_VERSION_CHECK: "1",
-      NODE_OPTIONS: process.env.NODE_TEST_CONTEXT ? `--require ${JSON.stringify(SHORT_LIVED)}` : "",
     },
     write: (more) => writeFiles(project, more),
     /** The text of a project file, if it is there. */

@@ -11,6 +11,7 @@ export { textOf } from "./dialects.js";
 export * from "./git.js";
 export * from "./model.js";
 export * from "./pi.js";
+export * from "./shared.js";
 export { assert, sleep, until };
 
 export const sideBySide = (name, body) => void describe(name, { concurrency: true }, body);

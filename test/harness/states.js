@@ -59,5 +59,5 @@ export function after(state, outcomes) {
 export function stepOf(state, more) {
   const step = next(state, facts(more));
   if (step.do === "wait") return `wait ${(step.until - facts(more).now) / 1000}`;
-  return step.task?.name ?? (step.ending ? `stop ${step.ending}` : step.do);
+  return step.task ?? (step.ending ? `stop ${step.ending}` : step.do);
 }

@@ -43,7 +43,7 @@ async function takeSlot() {
         if (error.code !== "EEXIST") throw error;
       }
     }
-    await sleep(100);
+    await sleep(250);
   }
 }
 

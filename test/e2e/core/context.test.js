@@ -9,6 +9,7 @@ import {
   scenario,
   sideBySide,
   SMALL_HISTORY,
+  sharedPi,
   startPi,
   steps,
   tool,
@@ -30,7 +31,7 @@ sideBySide("context", () => {
         script: steps(bash("true"), say("One."), bash("seq 200"), full, bash("true"), say("Two.")),
       },
       async (box) => {
-        const pi = await startPi(box);
+        const pi = await sharedPi(box);
         await pi.type(`/loop ${goal}`);
         await box.round(3);
         const work = box.requests.filter(({ isSummary }) => !isSummary);

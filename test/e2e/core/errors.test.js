@@ -9,6 +9,7 @@ import {
   say,
   scenario,
   sideBySide,
+  sharedPi,
   startPi,
   steps,
 } from "../../harness/scenario.js";
@@ -26,7 +27,7 @@ sideBySide("provider errors", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await box.round(2, 60);
       const [first, second, third, cut, retry] = box.requests;
@@ -51,7 +52,7 @@ sideBySide("provider errors", () => {
     "Retry-After is kept, in seconds and as a date",
     { script: steps(fail(429, "Slow down", { "retry-after": "8" }), bash("true"), dated) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       const last = await box.request(4);
       assertWaited(box.requests[0], box.requests[1], 8);
@@ -66,7 +67,7 @@ sideBySide("provider errors", () => {
       script: steps(fail(429, "Slow down", { "retry-after": "600" }), say("Yes.")),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await pi.shows(/↻/);
       await pi.type("Are you there?");

@@ -5,7 +5,7 @@ import {
   say,
   scenario,
   sideBySide,
-  startPi,
+  sharedPi,
   steps,
   write,
 } from "../../harness/scenario.js";
@@ -22,7 +22,7 @@ sideBySide("handover", () => {
     "--fresh keeps requests flat, and the user's correction in them",
     { script: (request) => (request.last === "use tabs" ? say("Will do.") : work(request)) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       correct = () => pi.type("use tabs");
       await heavy(async () => {
         await pi.type("/loop The goal --fresh");
@@ -42,7 +42,7 @@ sideBySide("handover", () => {
     "--fresh hands over after a round that the loop cut short",
     { script: steps(bash("sleep 600")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --fresh --step-timeout 1");
       assert.equal((await box.round(2)).messages.length, 4);
     },

@@ -15,6 +15,17 @@ import {
 } from "../../harness/scenario.js";
 
 sideBySide("headless", () => {
+  // The longest test of all, so it starts first.
+  scenario(
+    "a round that lasts prints a line each minute",
+    { script: steps(bash("sleep 600")) },
+    async (box) => {
+      const run = await startPrint(box, "/loop Work");
+      await until(() => run.stderr.includes("round 1, 1m: bash sleep 600"), 90);
+      assert.equal(count(run.stderr, "sleep 600"), 1);
+    },
+  );
+
   scenario(
     "a limit exits 0, with a line of progress a round; JSON mode streams the result",
     { script: rounds() },
@@ -124,16 +135,6 @@ sideBySide("headless", () => {
       const status = await print(box, "--continue", "/loop status");
       assert.deepEqual([status.code, status.stdout], [0, ""]);
       assert.match(status.stderr, /Last stop +the --max limit/);
-    },
-  );
-
-  scenario(
-    "a round that lasts prints a line each minute",
-    { script: steps(bash("sleep 600")) },
-    async (box) => {
-      const run = await startPrint(box, "/loop Work");
-      await until(() => run.stderr.includes("round 1, 1m: bash sleep 600"), 90);
-      assert.equal(count(run.stderr, "sleep 600"), 1);
     },
   );
 });

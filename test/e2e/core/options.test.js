@@ -8,6 +8,7 @@ import {
   say,
   scenario,
   sideBySide,
+  sharedPi,
   startPi,
   steps,
   tool,
@@ -21,7 +22,7 @@ sideBySide("options and limits", () => {
     "options merge while on, stay with /loop, and reset with a new goal",
     { files: { "my spec.md": "" }, script: steps() },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       assert.match(
         await pi.command(`/loop Build --release --max 5 --file "my spec.md" --model strong`),
         /goal text: --release[^]*Goal: Build --release\nOptions: --max 5 --file "my spec\.md" --model scripted\/strong$/,
@@ -78,7 +79,7 @@ sideBySide("options and limits", () => {
   );
 
   scenario("cost and time stop one endless round", { script: () => bash("true") }, async (box) => {
-    const pi = await startPi(box);
+    const pi = await sharedPi(box);
     await pi.type("/loop Work --max-cost 0.3");
     await pi.notice(/--max-cost limit/);
     await box.staysQuiet(1);
@@ -104,7 +105,7 @@ sideBySide("options and limits", () => {
     "--delay pauses between rounds, and a message ends the pause",
     { script: rounds() },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --delay 2");
       assertWaited(await box.request(2), await box.round(2), 2);
       await pi.type("/loop --delay 40d");

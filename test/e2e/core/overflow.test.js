@@ -12,7 +12,7 @@ import {
   scenario,
   sideBySide,
   SMALL_HISTORY,
-  startPi,
+  sharedPi,
   steps,
   SUMMARY,
   until,
@@ -38,7 +38,7 @@ sideBySide("overflow", () => {
         script: steps(...history(100), overflow, ...history(200), ...Array(9).fill(overflow)),
       },
       async (box) => {
-        const pi = await startPi(box);
+        const pi = await sharedPi(box);
         await pi.type("/loop Work");
         assert.doesNotMatch(await pi.notice(NO_FIT), /\/compact/);
         const work = box.requests.filter(({ isSummary }) => !isSummary);
@@ -63,7 +63,7 @@ sideBySide("overflow", () => {
       const summary = () =>
         kinds(box).length > 0 ? fail(400, "No summary today") : (failures.shift() ?? SUMMARY);
       box.model.script = (request) => (request.isSummary ? summary() : work(request));
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await box.round(7, 60);
       assertWaited(summaries(box)[0], summaries(box)[1], 5);
@@ -77,7 +77,7 @@ sideBySide("overflow", () => {
     "a full context that shows only as an empty reply is one too",
     { script: (request) => (request.isSummary ? HANG : silent) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await pi.notice(NO_FIT);
       assert.deepEqual(
@@ -93,7 +93,7 @@ sideBySide("overflow", () => {
     "an unexplained rejection that comes again near the window is one",
     { settings: SMALL_HISTORY, script: steps(...history(100).with(3, nearlyFull), odd, odd) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await until(() => kinds(box).length > 0);
       assert.equal(

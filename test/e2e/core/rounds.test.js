@@ -12,6 +12,7 @@ import {
   scenario,
   sideBySide,
   sleep,
+  sharedPi,
   startPi,
   steps,
   SWALLOW,
@@ -36,7 +37,7 @@ sideBySide("rounds", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       let settled = 0;
       pi.onEvent = ({ type }) => (settled += type === "agent_settled");
       await pi.type(`/loop ${GOAL}`);
@@ -96,7 +97,7 @@ sideBySide("rounds", () => {
     "a model that only talks is braked from the third round, until it calls a tool",
     { script: steps(...Array(4).fill(say("Waiting for CI.")), bash("true"), say("Done.")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await box.round(6);
       const [, second, third, fourth, fifth, report, sixth] = box.requests;
@@ -114,7 +115,7 @@ sideBySide("rounds", () => {
     "/loop takes over a busy Pi, changes the goal from the next round, and lets the user go first",
     { script: steps(busy, bash("true"), second, say("Answered.")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("My own question");
       await box.request(1);
       assert.match(await pi.command("/loop"), /carry on the work of this conversation/);
@@ -136,7 +137,7 @@ sideBySide("rounds", () => {
     "Esc restarts the round after a second, and says how to stop",
     { script: steps(bash("sleep 60"), HANG) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await pi.shows(/1 tool/);
       for (const n of [2, 3]) {
@@ -157,7 +158,7 @@ sideBySide("rounds", () => {
     "a message stranded in the queue by Esc is answered before any instruction",
     { script: steps(HANG, say("Answer.")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await box.request(1);
       await pi.type("Use tabs");
@@ -186,7 +187,7 @@ sideBySide("rounds", () => {
     "a hung tool is aborted at the step timeout, unless the call names a longer one",
     { script: steps(bash("sleep 2; echo slow", { timeout: 30 }), bash("sleep 600")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --step-timeout 1");
       const next = await box.round(2);
       assert.match(box.requests[1].last, /slow/);

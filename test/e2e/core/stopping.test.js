@@ -11,7 +11,7 @@ import {
   scenario,
   sideBySide,
   SMALL_HISTORY,
-  startPi,
+  sharedPi,
   steps,
   until,
   WATCHDOG,
@@ -36,7 +36,7 @@ sideBySide("stopping", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       const stream = await box.request(1);
       await stopNow(box, pi);
@@ -74,7 +74,7 @@ sideBySide("stopping", () => {
       `/loop-off-now ends a compaction that ${who} started`,
       { settings: SMALL_HISTORY, script },
       async (box) => {
-        const pi = await startPi(box);
+        const pi = await sharedPi(box);
         await pi.type("/loop Work");
         const summary = await until(() => box.requests.find(({ isSummary }) => isSummary));
         await stopNow(box, pi);
@@ -91,7 +91,7 @@ sideBySide("stopping", () => {
       script: steps(bash("true"), say("One."), { ...bash("sleep 600"), usage: { prompt_tokens: 127_900 } }),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await pi.shows(/#2 · 1 tool/);
       await stopNow(box, pi);
@@ -105,7 +105,7 @@ sideBySide("stopping", () => {
     "/loop-off lets the round finish, /loop cancels it, and Esc or an error completes it",
     { script: steps(first, second, say("Finished."), HANG, third, fail(500, "Down")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await box.request(1);
       await pi.type("/loop-off");
@@ -145,7 +145,7 @@ sideBySide("stopping", () => {
     "after a stop, a question is answered once, with no loop rule and alternating turns",
     { script: steps(bash("true"), say("One."), HANG, answer) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await box.round(2);
       await stopNow(box, pi);

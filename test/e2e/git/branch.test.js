@@ -55,7 +55,7 @@ sideBySide("/loop-branch", () => {
       assert.equal(box.peek("../clone/ms"), "70\n");
 
       const status = await print(box, "--continue", "/loop status");
-      assert.match(status.stderr, /^5 .* \+1 -3 [^]*^Round 5 deleted old$/m);
+      assert.match(status.stderr, /^5 .* kept [^]*^Round 5 deleted old$/m);
     },
   );
 

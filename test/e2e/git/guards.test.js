@@ -21,6 +21,7 @@ import {
   scenario,
   sideBySide,
   startCommand,
+  sharedPi,
   startPi,
   startPrint,
   steps,
@@ -193,7 +194,7 @@ sideBySide("closed on failure", () => {
     { files, script: doing(`echo 1 > ms; ${LOCK}`) },
     async (box) => {
       commitAll(box);
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(FASTER);
       await pi.shows(/waiting for you/);
       await pi.type("/loop-off");

@@ -13,6 +13,7 @@ import {
   say,
   scenario,
   sideBySide,
+  sharedPi,
   startPi,
   steps,
 } from "../../harness/scenario.js";
@@ -88,7 +89,7 @@ sideBySide("the best", () => {
       { files, script: steps(bash(idea), reply) },
       async (box) => {
         commitAll(box);
-        const pi = await startPi(box);
+        const pi = await sharedPi(box);
         await pi.type(loop(`${TIME}; test ! -f red`, "--max 1"));
         await box.request(2);
         await pi.type(command);
@@ -107,7 +108,7 @@ sideBySide("the best", () => {
     { files, script: doing("echo 50 > ms", "echo 70 > ms") },
     async (box) => {
       commitAll(box);
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(loop(TIME, "--delay 1h --max 2"));
       await pi.shows(/#1\/2 ↻/);
       box.write({ ms: "80\n" });
@@ -122,7 +123,7 @@ sideBySide("the best", () => {
     { files, script: doing("echo 1 > ms; touch red") },
     async (box) => {
       commitAll(box);
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(loop(`${TIME}; test ! -f red`));
       const { instruction } = await box.round(2);
       assert.match(

@@ -5,7 +5,7 @@ import {
   say,
   scenario,
   sideBySide,
-  startPi,
+  sharedPi,
   steps,
   until,
   write,
@@ -24,7 +24,7 @@ sideBySide("--prepare", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Make it so --prepare --model strong --max 9");
       const next = /^\/loop .*/m.exec(await pi.notice(/then run/))[0];
       assert.equal(next, '/loop --check "bash check.sh" --until-done --max 9 --file GOAL.md');
@@ -40,7 +40,7 @@ sideBySide("--prepare", () => {
   );
 
   scenario("it can be stopped, and is refused while the loop is on", { script: steps() }, async (box) => {
-    const pi = await startPi(box);
+    const pi = await sharedPi(box);
     await pi.type("/loop Work --prepare --model strong");
     await box.request(1);
     await pi.type("/loop-off-now");

@@ -7,7 +7,7 @@ import {
   rounds,
   scenario,
   sideBySide,
-  startPi,
+  sharedPi,
 } from "../../harness/scenario.js";
 
 sideBySide("provider errors", () => {
@@ -25,7 +25,7 @@ sideBySide("provider errors", () => {
             : work(request),
       },
       async (box) => {
-        const pi = await startPi(box);
+        const pi = await sharedPi(box);
         await pi.type("/loop Work --unstick");
         await box.round(3);
         assert.deepEqual(

@@ -7,7 +7,7 @@ import {
   say,
   scenario,
   sideBySide,
-  startPi,
+  sharedPi,
   steps,
   tool,
   until,
@@ -19,7 +19,7 @@ sideBySide("handover", () => {
       `"${overflow.error}" gets two handovers without a good reply, and then a stop`,
       { script: steps(overflow, bash("true"), say("One."), ...Array(9).fill(overflow)) },
       async (box) => {
-        const pi = await startPi(box);
+        const pi = await sharedPi(box);
         await pi.type("/loop Work --unstick");
         await pi.notice(/even a fresh context does not fit/);
         assert.deepEqual(
@@ -44,7 +44,7 @@ sideBySide("handover", () => {
     { files: { big: "POISON" }, script: poisoned },
     async (sandbox) => {
       box = sandbox;
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --unstick");
       await box.round(2);
       assert.equal(box.requests.filter(({ text }) => text.includes("POISON")).length, 2);

@@ -7,6 +7,7 @@ import {
   say,
   scenario,
   sideBySide,
+  sharedPi,
   startPi,
   steps,
 } from "../../harness/scenario.js";
@@ -25,7 +26,7 @@ sideBySide("after a round without a tool call", () => {
       `the next request alone requires one, on ${api}`,
       { api, script: steps(say("I would fix it."), bash("true"), say("Fixed.")) },
       async (box) => {
-        const pi = await startPi(box);
+        const pi = await sharedPi(box);
         await pi.type("/loop Work --unstick");
         await box.request(4);
         assert.deepEqual(
@@ -60,7 +61,7 @@ sideBySide("after a round without a tool call", () => {
     "or without a change, a red check comes with the news that nothing was saved",
     { script: steps(bash("true"), say("x = 2"), bash("echo 2 > x"), say("Written.")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type('/loop Work --check "false"');
       assert.match((await box.round(2)).instruction, /changed no file, and code in a reply is not saved/);
       assert.doesNotMatch((await box.round(3)).instruction, /not saved/);
@@ -70,7 +71,7 @@ sideBySide("after a round without a tool call", () => {
   const picky = (request) =>
     choice(request) ? fail(400, "tool_choice is not supported") : request.round < 3 ? say("Talk.") : HANG;
   scenario("a provider that rejects that is not asked again", { script: picky }, async (box) => {
-    const pi = await startPi(box);
+    const pi = await sharedPi(box);
     await pi.type("/loop Work --unstick");
     await box.round(3);
     assert.deepEqual(box.requests.map(choice), [undefined, "required", undefined, undefined]);

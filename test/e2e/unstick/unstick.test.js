@@ -9,6 +9,7 @@ import {
   say,
   scenario,
   sideBySide,
+  sharedPi,
   startPi,
   steps,
   until,
@@ -24,7 +25,7 @@ sideBySide("getting unstuck", () => {
     "the ladder: two strategies, one rescue round, a strategy, a handover",
     { script: same },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --rescue-model strong");
       await box.round(7, 60);
       const round = (n) => box.requests[2 * n - 2];
@@ -79,7 +80,7 @@ sideBySide("getting unstuck", () => {
     "after an error in the rescue round, the retry is the worker's",
     { script: byModel(() => fail(500, "Down")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --rescue-model strong");
       const retry = await box.request(10);
       assert.deepEqual([retry.model, retry.round, rescues(box).length], ["worker", 5, 1]);
@@ -96,7 +97,7 @@ sideBySide("getting unstuck", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --unstick");
       const next = await box.round(2);
       assert.equal(box.requests.indexOf(next), 24 + 10);
@@ -110,7 +111,7 @@ sideBySide("getting unstuck", () => {
     "different edits with the same test and the same summary are not stuck, nor are tables and code",
     { script: rounds({ last: 7, act: edits, report: () => table.match(/[^]{1,40}/g) }) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --unstick");
       assert.doesNotMatch((await box.round(8)).text, /stuck|discarded/);
       assert.ok(box.requests.every(({ body }) => !("frequency_penalty" in body)));
@@ -130,7 +131,7 @@ sideBySide("getting unstuck", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --unstick");
       const last = await box.round(6);
       for (const request of box.requests.slice(0, 3))
@@ -165,7 +166,7 @@ sideBySide("getting unstuck", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --unstick");
       const last = await box.round(11, 90);
       for (const n of [1, 3, 5, 7, 9]) {
@@ -189,7 +190,7 @@ sideBySide("getting unstuck", () => {
       }),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --unstick");
       const { instructions } = await box.round(7);
       assert.deepEqual(
@@ -208,7 +209,7 @@ sideBySide("getting unstuck", () => {
       }),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       const { instructions } = await box.round(11);
       assert.ok(instructions.every((text) => text.endsWith("ask to go on.\n\nUse your tools.")));

@@ -10,6 +10,7 @@ import {
   say,
   scenario,
   sideBySide,
+  sharedPi,
   startPi,
   steps,
   until,
@@ -98,7 +99,7 @@ sideBySide("the check", () => {
     "500 MB of output leaves a bounded tail, and the score before it is found",
     { script: steps() },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       const check = "echo SCORE: 7; yes 0123456789abcdef | head -c 500000000; echo; echo the end";
       const told = await heavy(() => instructionFor(box, pi, `--check "${check}"`));
       assert.match(told, /> the end\n\nScore: 7 /);
@@ -162,7 +163,7 @@ sideBySide("the check", () => {
     "during a slow check the user goes first, and a stale result decides nothing",
     { script: steps(say("Answer."), HANG) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(`/loop Work --check "echo >> runs; sleep 3" --until-done`);
       await until(() => box.peek("runs"));
       await pi.esc();
@@ -190,7 +191,7 @@ sideBySide("the check", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       changeGoal = () => pi.type("/loop Other work");
       await pi.type("/loop Work --until-done");
       await pi.notice(/goal is met/);

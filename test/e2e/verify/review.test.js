@@ -10,7 +10,7 @@ import {
   say,
   scenario,
   sideBySide,
-  startPi,
+  sharedPi,
   startPiNow,
   steps,
   until,
@@ -61,7 +61,7 @@ sideBySide("the reviewer", () => {
     "it sees the goal, the latest check, the report and its verdicts, and its cost counts",
     { script: pair(rounds(), steps(say("FAIL: first cause"), say("FAIL: second cause"))) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(
         `/loop The goal --check 'echo >> n; echo run $(wc -l < n); false' --review jud --max-cost 0.8`,
       );
@@ -92,7 +92,7 @@ sideBySide("the reviewer", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --until-done --review scripted/judge");
       await pi.notice(/goal is met/);
       assert.equal(box.state().iteration, 6);

@@ -11,6 +11,7 @@ import {
   say,
   scenario,
   sideBySide,
+  sharedPi,
   startPi,
   steps,
   write,
@@ -34,7 +35,7 @@ sideBySide("a round's outcome", () => {
     "/loop-off has the last round checked",
     { script: steps(bash("touch done"), reply) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(`/loop Work --until-done --check "sleep 1; test -f done"`);
       await box.request(2);
       await pi.type("/loop-off");
@@ -49,7 +50,7 @@ sideBySide("a round's outcome", () => {
     "a question during the review loses no claim, and is not the round's work",
     { script: pair(worker, reviewer) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --until-done --review judge");
       await box.request(3);
       await pi.type("A question");

@@ -4,7 +4,7 @@ import fc from "fast-check";
 import * as loop from "../../../index.ts";
 import { checked, failure, facts, outcome, started } from "../../harness/states.js";
 
-const { afterCheck, FEATURES, judged, next, patched, woken } = loop.internals;
+const { afterCheck, judged, next, patched, woken } = loop.internals;
 
 fc.configureGlobal({ seed: Number(process.env.SEED ?? 1), numRuns: Number(process.env.RUNS ?? 300) });
 const property = (name, ...args) => void test(name, () => fc.assert(fc.property(...args)));
@@ -121,30 +121,6 @@ property(
       assert.ok(loop.opened(state).iteration <= (given.max ?? Infinity));
       assert.ok(history.cost < (given["max-cost"] ?? Infinity));
       assert.ok(now < (given["max-time"] ?? Infinity) * 1000);
-    }
-  },
-);
-
-property(
-  "a feature's members change only its own fields, its part of the row and its notes",
-  options,
-  histories,
-  (given, history) => {
-    for (const state of statesOf(given, history)) {
-      const over = { ...loop.opened(state), outcome: outcome() };
-      for (const feature of FEATURES) {
-        const { fields = {} } = feature;
-        const patch = {
-          ...feature.judge?.(over, state, {}),
-          ...feature.opened?.(state),
-          ...feature.turnedOn?.(state, loop.INITIAL),
-        };
-        const allowed = [...Object.keys(fields), "found", "row", "notes"];
-        assert.deepEqual(
-          Object.keys(patch).filter((key) => !allowed.includes(key)),
-          [],
-        );
-      }
     }
   },
 );

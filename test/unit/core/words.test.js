@@ -13,7 +13,7 @@ import {
 import { call, reply, tick } from "../../harness/entries.js";
 import { checked, started } from "../../harness/states.js";
 
-const { roomFor, roundsTable, statusReport } = internals;
+const { roomFor, roundsTable, statusReport, summaryOf } = internals;
 const upTo = (n) => Array.from({ length: n }, (_, i) => i + 1);
 const history = (count, report) =>
   readRounds(upTo(count).flatMap((n) => [tick(n), ...call("edit", { path: `f${n}` }), reply(report(n))]));
@@ -78,17 +78,17 @@ test("the handover and the check's tail are sized to the window", () => {
   );
 });
 
-test("the table shows the last rounds and those that set a best, within 80 columns", () => {
+test("the table shows the last rounds and marks a best, within 80 columns", () => {
   const row = { seconds: 3725, cost: 12.5, passed: true, score: -1234.56789012, fate: "back", files: 1200 };
-  const rows = upTo(3000).map((round) => ({ ...row, round, best: round === 7, report: "长".repeat(70) }));
-  const lines = roundsTable(INITIAL, rows, 0).split("\n");
+  const rows = upTo(3000).map((round) => ({ ...row, round, best: round === 2991, report: "长".repeat(70) }));
+  const lines = roundsTable(INITIAL, rows, summaryOf(emptyLog())).split("\n");
   assert.match(lines[0], /^Round +Time +Cost +Check +Score +Fate +Files +Report/);
-  assert.match(lines[1], /^7 +1h2m5s +\$12\.50 +✓ +-1234\.568\* +taken back +1200 +长/);
+  assert.match(lines[1], /^2991 +1h2m5s +\$12\.50 +✓ +-1234\.568\* +taken back +1200 +长/);
   assert.deepEqual(
-    lines.slice(2, -1).map((line) => Number.parseInt(line)),
+    lines.slice(1, -1).map((line) => Number.parseInt(line)),
     upTo(10).map((n) => 2990 + n),
   );
-  assert.match(lines.at(-1), /2989 more/);
+  assert.match(lines.at(-1), /new best; 2990 more/);
   assert.ok(lines.every((line) => visibleWidth(line) <= 80));
 });
 

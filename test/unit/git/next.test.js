@@ -14,7 +14,7 @@ const fault = (count) => ({ fault: { task: "commit", text: "", count, at: 1000 }
 
 table("the steps after a round", ([state, more]) => stepOf(state, more), [
   [[{ ...round(), tree: { start: "a" } }], "capture"],
-  [[round(), { done: ["capture"] }], "survey"],
+  [[round(), { done: ["capture"] }], "countFiles"],
   [[round({ files: 1 })], "resume"],
   [[round({ files: 1 }), { done: ["capture"] }], "check"],
   [[{ ...round({ files: 1 }), remeasure: true }, { done: ["capture"] }], "setAside"],

@@ -1,6 +1,6 @@
 import { join } from "node:path";
-import { ROOT } from "../../harness/sandbox.js";
-import { assert, doing, scenario, sideBySide, startCommand } from "../../harness/scenario.js";
+import { ROOT } from "../harness/sandbox.js";
+import { assert, doing, scenario, sideBySide, startCommand } from "../harness/scenario.js";
 
 sideBySide("bench:real", () => {
   const script = doing("sed -i 's/+/*/' shapes.py");

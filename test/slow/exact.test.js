@@ -13,7 +13,7 @@ import {
   sideBySide,
   startPi,
   until,
-} from "../../harness/scenario.js";
+} from "../harness/scenario.js";
 
 const BASE = `mkdir -p src/deep test data empty/inner; echo a > a; echo b > src/b; echo c > src/deep/c; echo t > test/t
   printf 'one\\r\\ntwo\\r\\n' > crlf.txt; printf 'code\\noutput\\n' > n.ipynb; echo x > run; chmod +x run; ln -s a link

@@ -1,7 +1,7 @@
 import { join } from "node:path";
-import { ROOT } from "../../harness/sandbox.js";
-import { assert, scenario, sideBySide, startCommand } from "../../harness/scenario.js";
-import { startTerminal } from "../../harness/terminal.js";
+import { ROOT } from "../harness/sandbox.js";
+import { assert, scenario, sideBySide, startCommand } from "../harness/scenario.js";
+import { startTerminal } from "../harness/terminal.js";
 
 const DEMO = join(ROOT, "demo/run.js");
 

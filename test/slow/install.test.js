@@ -2,7 +2,7 @@ import { execFile } from "node:child_process";
 import { cpSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
-import { PI, ROOT } from "../../harness/sandbox.js";
+import { PI, ROOT } from "../harness/sandbox.js";
 import {
   assert,
   commitAll,
@@ -12,8 +12,8 @@ import {
   scenario,
   sideBySide,
   until,
-} from "../../harness/scenario.js";
-import { freePort, heavy } from "../../harness/wait.js";
+} from "../harness/scenario.js";
+import { freePort, heavy } from "../harness/wait.js";
 
 /** Installing must need nothing from a registry. */
 const run = (box, command, args, cwd = box.project) =>

@@ -1,6 +1,6 @@
 import { assert, scenario, sideBySide, startPi, steps } from "../../harness/scenario.js";
 
-sideBySide("options and limits", () => {
+sideBySide("refusals", () => {
   scenario("a refused command names the cause and changes nothing", { script: steps() }, async (box) => {
     const pi = await startPi(box);
     const refusals = async () => {

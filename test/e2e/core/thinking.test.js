@@ -1,7 +1,6 @@
-// What a round did is settled once: nothing that comes later changes it.
 import { assert, bash, rounds, scenario, sideBySide, startPi } from "../../harness/scenario.js";
 
-sideBySide("a round's outcome", () => {
+sideBySide("thinking levels", () => {
   const stuck = rounds({ last: 5, act: () => bash("false") });
   scenario(
     "a change of model keeps the thinking level, or sets the one named",

@@ -2,7 +2,7 @@
 
 import { cpSync, existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import { ROOT } from "../../harness/sandbox.js";
+import { ROOT } from "../harness/sandbox.js";
 import {
   assert,
   bash,
@@ -18,7 +18,7 @@ import {
   steps,
   until,
   write,
-} from "../../harness/scenario.js";
+} from "../harness/scenario.js";
 
 const PAGE = readFileSync(join(ROOT, "docs/recipes.md"), "utf8");
 
