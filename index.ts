@@ -59,6 +59,7 @@ const SECONDS = {
 const CHARS = {
   goal: 100_000,
   shortGoal: 600, // The longest that every instruction repeats.
+  shortMessage: 120,
   verb: 72, // The longest text that may still be a verb.
   line: 300, // A goal, an error or a line of output, where it is shown in one line.
   quoted: 150, // Names or a line, quoted inside a message.
@@ -212,6 +213,7 @@ interface Option {
   not?: string[];
   prose?: true; // The name is also a word that goals use, so in the middle of a goal it is text.
   family?: string; // An unknown option that starts with this was meant to be this one.
+  elsewhere?: RegExp; // How other tools spell it.
   implies?: (keyof Traits)[];
   /** The loop ends once this has reached the option's value. */
   used?: (state: State, facts: Facts) => number;
@@ -322,15 +324,21 @@ const PATH: Kind<Type.TString> = {
   read: (text, quoted) => (quoted ? text : text.replace(/^@/, "")) || undefined,
 };
 
+const EVERY = new RegExp(
+  String.raw`^(?:every )?\d[\d.]{0,9} ?${TIME_UNIT}(?:\d+${TIME_UNIT})?(?![^\s:,])|(?<!\S)(?:--|[—–])(?:every|interval)\b`,
+  "i",
+);
+const TIMES = /^-[mn][ =]?\d+(?!\S)|(?<!\S)-[mn][ =]?\d+$/;
+
 /** One row gives an option's stored type, parsing, default, rules, help, completion and echo. */
 const CORE_OPTIONS = {
-  max: { kind: WHOLE, help: "stop after N rounds", family: "max", used: answeredRounds },
+  max: { kind: WHOLE, help: "stop after N rounds", family: "max", elsewhere: TIMES, used: answeredRounds },
   "max-cost": { kind: MONEY, help: "stop at this cost", used: (_state, { cost }): number => cost },
   "max-time": { kind: SPAN, help: "stop after this time", used: secondsRun },
-  delay: { kind: PAUSE, help: "pause between rounds" },
+  delay: { kind: PAUSE, help: "pause between rounds", elsewhere: EVERY },
   file: { kind: PATH, help: "a specification for the model to read" },
   model: { kind: MODEL, help: "switch to this model on starting" },
-  "step-timeout": { kind: TIMEOUT, help: "abort a tool call that hangs", default: 1800 },
+  "step-timeout": { kind: TIMEOUT, help: "abort a call or request that hangs", default: 1800 },
   fresh: { kind: SWITCH, help: "start each round from a short handover", implies: ["handover"] },
 } satisfies Record<string, Option>;
 
@@ -356,16 +364,6 @@ const VERBS: [Verb | "resume", string][] = [
 const OFFERED_VERBS = "status stats help stop end off-now off finish soft-stop pause resume run start".split(
   " ",
 );
-
-/** Other tools' spellings, and the option that does the job here. */
-const POINTERS: [RegExp, OptionName][] = [
-  [
-    new RegExp(String.raw`^(?:every )?\d[\d.]{0,9} ?${TIME_UNIT}(?:\d+${TIME_UNIT})?(?![^\s:,])`, "i"),
-    "delay",
-  ],
-  [/(?<!\S)(?:--|[—–])(?:every|interval)\b/i, "delay"],
-  [/^-[mn][ =]?\d+(?!\S)|(?<!\S)-[mn][ =]?\d+$/, "max"],
-];
 
 /** Two hyphens, or the dash that a phone or a word processor makes of them. */
 const DASHES = String.raw`(?:--|[—–−]-?|-[—–])`;
@@ -412,7 +410,7 @@ function nearMiss(name: string, rows = OPTION_ROWS): OptionName | undefined {
 }
 
 function pointer(text: string): OptionName | undefined {
-  return POINTERS.find(([pattern]) => pattern.test(text))?.[1];
+  return OPTION_ROWS.find(([, { elsewhere }]) => elsewhere?.test(text))?.[0];
 }
 
 function unknownOption(typed: string, name: string): Refusal {
@@ -510,6 +508,20 @@ function scanGoal(text: string): { end: number; strangers: Set<string> } {
   return { end: text.length, strangers };
 }
 
+/** The limit, and any options after it, that a goal ends in. A `--` or a lone quote has hidden it from the scan. */
+function limitEndingGoal(goal: string): string | undefined {
+  const flags = [...goal.matchAll(new RegExp(String.raw`(?<!\S)${DASHES}([a-z-]+)[\s=]+[\d$.]`, "gi"))];
+  const at = flags.findLast(([, name = ""]) => optionNamed(name.toLowerCase())?.used)?.index;
+  if (at === undefined) return undefined;
+  const end = goal.slice(at);
+  try {
+    return readOptions(end, 0, {}) === end.length ? end : undefined;
+  } catch {
+    // A bad value is still meant as a limit, unless it closes a quotation.
+    return /^[^\s=]+[\s=]+[\w$.,!]+$/.test(end) ? end : undefined;
+  }
+}
+
 function goalWarning(goal: string, strangers: Set<string>): string {
   const kept = clip([...strangers].join(" "), 80);
   const meant = pointer(goal);
@@ -528,6 +540,13 @@ function bareWords(goal: string): string {
 function readVerb(goal: string): Verb | "resume" | undefined {
   const words = bareWords(goal);
   return VERBS.find(([, pattern]) => new RegExp(`^(?:${pattern})$`, "i").test(words))?.[0];
+}
+
+/** A short message that asks for an end. "Stop using tabs" does not. */
+function asksToStop(text: string): boolean {
+  const verb = `${STOP_WORDS}|pause|shut ?down|(?:wrap|finish)(?: \\w+)? up|enough|that.?s all|we.?re done`;
+  const rest = `${FILLER}(?: here| there| working| for \\w+)*(?: *(?:[.,;!?…]|$)| (?:and|after|when|once)\\b)`;
+  return text.length <= CHARS.shortMessage && new RegExp(`(?<!the )\\b(?:${verb})${rest}`, "i").test(text);
 }
 
 function verbOptions(): OptionName[] {
@@ -581,6 +600,12 @@ function parseCommand(typed: string): Command {
 
   const [stray, name = ""] = STRAY_LIMIT.exec(goal.slice(-40)) ?? [];
   if (stray) throw unknownOption(stray, name.toLowerCase());
+  const limit = clip(limitEndingGoal(goal) ?? "", 40);
+  if (limit) {
+    throw new Refusal(
+      `A "--" or a lone quote makes "${limit}" part of the goal. As a limit, put it first: /loop ${limit} <goal>. As text, put "--" first: /loop -- <goal>.`,
+    );
+  }
 
   const verb = readVerb(goal);
   if (verb === "resume") return { options };
@@ -1222,7 +1247,7 @@ function secondsRun({ startedAt }: State, { now }: Facts): number {
 }
 
 /** Seconds until a call counts as hung. Only of Pi's shell tools is the unit of `timeout` known. */
-function stepTimeout(options: Options, name: string, { timeout }: Call["args"]): number {
+function stepTimeout(options: Options, name = "", { timeout }: Call["args"] = {}): number {
   const allowed = options["step-timeout"] ?? CORE_OPTIONS["step-timeout"].default;
   const own = ["bash", "powershell"].includes(name) && Number(timeout);
   return own ? Math.max(allowed, own + SECONDS.ownTimeoutGrace) : allowed;
@@ -1535,6 +1560,7 @@ const GOAL_ABOVE = "(unchanged: see its full text above)";
 const RETIRED = "Continue.";
 const FATES = { kept: "kept", back: "taken back" };
 const ESC_HINT = "Esc does not stop the loop. /loop-off-now does.";
+const MESSAGE_HINT = "A message does not stop the loop. /loop-off does.";
 const HELD_UP = "The loop waits, and sends nothing, until this is mended:";
 const UNREADABLE =
   "A record of the loop is damaged or from a newer version, so a limit or a stop may be lost. The loop stays off until you give it a goal again: /loop <goal> [options]";
@@ -1818,7 +1844,8 @@ function roundsTable({ base }: State, rows: Row[], { columns, firstRow }: Summar
 type Runner = "here" | number | undefined;
 
 function phaseText({ state, doubt }: Log, runner: Runner): string {
-  if (typeof runner === "number") return `${state.phase}, in another Pi (process ${runner})`;
+  if (typeof runner === "number")
+    return `${state.phase.replace("off", "running")}, in another Pi (process ${runner})`;
   if (doubt) return `off. ${UNREADABLE}`;
   if (state.phase === "off") return isPaused(state) ? "paused" : "off";
   if (!runner) return `interrupted: no Pi is working on it. ${RESUME}`;
@@ -1827,6 +1854,7 @@ function phaseText({ state, doubt }: Log, runner: Runner): string {
 
 function statusReport(log: Log, now: number, runner: Runner): string {
   const { state, totals } = log;
+  if (!state.goal && runner) return `The loop runs in process ${runner}, whose session cannot be read.`;
   if (!state.goal) return "The loop is off and has no goal yet. See /loop help.";
   const { options, productive, startedAt } = state;
   const until = runner ? now : totals.endedAt;
@@ -2173,6 +2201,11 @@ function foldAll(entries: Pi.SessionEntry[]): Log {
   return log;
 }
 
+function entriesIn(file = ""): Pi.SessionEntry[] {
+  if (!isFile(file)) return [];
+  return Pi.parseSessionEntries(fs.readFileSync(file, "utf8")).filter((entry) => entry.type !== "session");
+}
+
 /** The entry that turns one state into another. Fields that are drawn together stand in it together. */
 function changes(before: State, after: State): Partial<State> | undefined {
   const keys = Object.keys(after) as (keyof State)[];
@@ -2222,7 +2255,7 @@ class Store {
   /** Reads the session's file again, which another Pi may have added to. */
   reread(): void {
     this.current();
-    const entries = this.fault ? [] : this.fileEntries();
+    const entries = this.fault ? [] : entriesIn(this.session.getSessionFile());
     if (entries.length === 0) return;
     this.log = foldAll(entries);
     this.state = this.log.state;
@@ -2245,7 +2278,9 @@ class Store {
   claim(owner: Owner): Owner | undefined {
     const known = this.state.owner;
     this.writing(() => this.pi.appendEntry(STATE_ENTRY, { v: FORMAT, owner }));
-    const records = this.fileEntries().flatMap((entry) => (isStateEntry(entry) ? [entry.data] : []));
+    const records = entriesIn(this.session.getSessionFile()).flatMap((entry) =>
+      isStateEntry(entry) ? [entry.data] : [],
+    );
     const owners = records.flatMap((data) =>
       (data as State | null)?.owner && isStateRecord(data) ? [data.owner] : [],
     );
@@ -2300,12 +2335,6 @@ class Store {
       this.fault = Ai.formatThrownValue(error);
     }
     this.current();
-  }
-
-  private fileEntries(): Pi.SessionEntry[] {
-    const file = this.session.getSessionFile();
-    if (!file || !isFile(file)) return [];
-    return Pi.parseSessionEntries(fs.readFileSync(file, "utf8")).filter((entry) => entry.type !== "session");
   }
 
   /** The end of the current branch, as far back as `wanted` holds. */
@@ -2366,6 +2395,11 @@ function peek(path: string, end: "start" | "end", bytes: number): Buffer {
   }
 }
 
+/** For files that the loop itself has written. */
+function readJson<Content>(path: string): Content | undefined {
+  return fromJson(peek(path, "start", Infinity).toString()) as Content | undefined;
+}
+
 /** Tells a process from a later one with its pid. Empty where there is no /proc. */
 function birthOf(pid: number): string {
   try {
@@ -2381,9 +2415,10 @@ function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
   return { session: sessionManager.getSessionId(), pid, birth: birthOf(pid), since: Date.now() };
 }
 
+const bootTime = (): number => Date.now() - uptime() * 1000;
+
 function isOtherLivePi({ pid, birth, since }: Owner): boolean {
-  const rebooted = since < Date.now() - uptime() * 1000;
-  if (pid === 0 || pid === process.pid || rebooted) return false;
+  if (!pid || pid === process.pid || since < bootTime()) return false;
   try {
     process.kill(pid, 0);
     return birthOf(pid) === birth;
@@ -2517,13 +2552,80 @@ function hostWarnings(pi: Pi.ExtensionAPI): string[] {
 /** What another Pi asks of the loop: to stop or pause, or to hear a message. */
 type RemoteCommand = { verb: Verb } | { text: string };
 
-/** A folder beside the session, which exists only while a command is on its way. */
-function inboxOf({ sessionManager }: Pi.ExtensionContext): string {
-  return `${sessionManager.getSessionFile()}.inbox`;
+/** Where a loop is, and who last drove it. Its inbox is a folder beside `file`, while a command is on its way. */
+interface Address {
+  cwd: string;
+  file: string;
+  owner: Owner;
+}
+
+/** A running loop leaves its Address here, so it is found even if its session is elsewhere, damaged or unsaved. */
+const addressBook = (id = ""): string => join(Pi.getAgentDir(), "sessions", "pi-loop", id);
+
+function ownAddress({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner): Address {
+  return { cwd, file: sessionManager.getSessionFile() ?? addressBook(sessionManager.getSessionId()), owner };
+}
+
+function setAddress(session: string, address?: Address): void {
+  try {
+    fs.mkdirSync(addressBook(), { recursive: true });
+    if (address) fs.writeFileSync(addressBook(session), JSON.stringify(address));
+    else fs.rmSync(addressBook(session));
+  } catch {
+    // Other Pis still find it as they find an older release's loop: by its session.
+  }
+}
+
+/** Reads only a session's first line and its last owner. A fork has that of another session. */
+async function addressIn(file: string): Promise<Address | undefined> {
+  const bytes = await fs.promises.readFile(file).catch(() => Buffer.alloc(0));
+  const header = fromJson(bytes.toString("utf8", 0, bytes.indexOf("\n"))) as Pi.SessionHeader | undefined;
+  const at = bytes.lastIndexOf('"owner":{"session":"') + '"owner":'.length;
+  const owner = fromJson(bytes.toString("utf8", at, bytes.indexOf("}", at) + 1)) as Owner | undefined;
+  return header && owner?.session === header.id ? { cwd: header.cwd, file, owner } : undefined;
+}
+
+/** The loops of this folder's other sessions that run, and the latest that does not. */
+async function otherLoops(ctx: Pi.ExtensionContext): Promise<{ running: Address[]; latest?: Address }> {
+  const { cwd, sessionManager } = ctx;
+  const id = sessionManager.getSessionId();
+  const filesIn = (folder: string): string[] =>
+    statOf(folder) ? fs.readdirSync(folder).map((name) => join(folder, name)) : [];
+  const sessions = filesIn(sessionManager.getSessionDir() || Pi.SessionManager.create(cwd).getSessionDir())
+    .filter((file) => file.endsWith(".jsonl") && file !== sessionManager.getSessionFile())
+    .map((file) => ({ file, time: statOf(file)?.mtimeMs ?? 0 }));
+  const isNear = (address?: Address): address is Address =>
+    address?.cwd === cwd && address.owner.session !== id;
+  const stored: Address[] = [];
+  for (const { file, time } of sessions.toSorted((a, b) => b.time - a.time)) {
+    if (time < bootTime() && stored.length > 0) break;
+    stored.push(...[await addressIn(file)].filter(isNear));
+  }
+  const listed = filesIn(addressBook())
+    .map(readJson<Address>)
+    .filter(isNear);
+  const live = [...stored, ...listed].filter(({ owner }) => isOtherLivePi(owner));
+  return {
+    running: [...new Map(live.map((address) => [address.file, address])).values()],
+    latest: stored[0],
+  };
+}
+
+const shellWord = (text: string): string =>
+  /^[\w./@+-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+
+/** A loop's goal and state, and how to give it a command. */
+function describeLoop({ file, owner }: Address, command: string): string {
+  const { state } = foldAll(entriesIn(file));
+  const stands = isPaused(state) ? "paused" : state.phase === "off" ? "off" : "interrupted, and still on";
+  const runs = isOtherLivePi(owner) ? `running in process ${owner.pid}` : stands;
+  const session = file.startsWith(dirname(addressBook())) ? owner.session : shellWord(file);
+  const how = file.endsWith(".jsonl") && `  pi -p --session ${session} ${shellWord(command)}`;
+  return joined("\n", `"${oneLine(state.goal, CHARS.subject)}" (${runs})`, how);
 }
 
 /** A command is for one run of the loop in one process, so a later one never gets it. */
-function addressOf({ pid, birth, since }: Owner): string {
+function prefixFor({ pid, birth, since }: Owner): string {
   return `${pid}-${birth}-${since}-`;
 }
 
@@ -2545,9 +2647,9 @@ function seize(path: string): string | undefined {
 }
 
 /** Resolves once the loop has taken the command. */
-async function post(ctx: Pi.ExtensionContext, owner: Owner, command: RemoteCommand): Promise<void> {
-  const [inbox, id] = [inboxOf(ctx), randomUUID()];
-  const [draft, file] = [join(inbox, id), join(inbox, `${addressOf(owner)}${Date.now()}-${id}`)];
+async function post({ file: session, owner }: Address, command: RemoteCommand): Promise<void> {
+  const [inbox, id] = [`${session}.inbox`, randomUUID()];
+  const [draft, file] = [join(inbox, id), join(inbox, `${prefixFor(owner)}${Date.now()}-${id}`)];
   fs.mkdirSync(inbox, { mode: 0o700, recursive: true });
   if (!isPrivateFolder(inbox)) throw new Error(`${inbox} is not yours alone, so nothing was sent.`);
   fs.writeFileSync(draft, JSON.stringify(command), { mode: 0o600 });
@@ -2559,11 +2661,11 @@ async function post(ctx: Pi.ExtensionContext, owner: Owner, command: RemoteComma
   if (withdrawn) throw new Error(`The loop in process ${owner.pid} did not take this, so it was withdrawn.`);
 }
 
-function collect(ctx: Pi.ExtensionContext, owner: Owner): RemoteCommand[] {
-  const inbox = inboxOf(ctx);
-  const names = ctx.sessionManager.getSessionFile() && isPrivateFolder(inbox) ? fs.readdirSync(inbox) : [];
+function collect({ file, owner }: Address): RemoteCommand[] {
+  const inbox = `${file}.inbox`;
+  const names = isPrivateFolder(inbox) ? fs.readdirSync(inbox) : [];
   return names
-    .filter((name) => name.startsWith(addressOf(owner)))
+    .filter((name) => name.startsWith(prefixFor(owner)))
     .toSorted()
     .flatMap((name) => (fromJson(seize(join(inbox, name)) ?? "") as RemoteCommand | undefined) ?? []);
 }
@@ -2761,6 +2863,7 @@ interface Run {
   started: boolean;
   cut?: Cut;
   discarded?: boolean; // Its last reply is to be dropped.
+  stalled?: string; // Its request brought nothing new for too long, and this is its error.
   reachedBoundary?: boolean;
   silent?: boolean; // The latest reply made no tool call.
   status?: number; // That of the latest response, if it is an error.
@@ -2778,6 +2881,9 @@ class RoundWatch extends LoopPart {
   private readonly calls = new Map<string, { name: string; args: Call["args"]; startedAt: number }>();
   /** Requests that have failed since this process began; undefined once the provider was reached. */
   private failedFromStart?: number = 0;
+  /** The open request, and when it last brought something new. */
+  private request?: { for: "reply" | "summary"; at: number };
+  private stalledSummaries = 0;
 
   get unreachable(): boolean {
     return (this.failedFromStart ?? 0) >= TRIES.headless;
@@ -2796,6 +2902,7 @@ class RoundWatch extends LoopPart {
 
   endRun(): void {
     this.run.started = false;
+    this.request = undefined;
     this.calls.clear();
   }
 
@@ -2885,6 +2992,30 @@ class RoundWatch extends LoopPart {
       ({ name, args, startedAt }) => performance.now() - startedAt > stepTimeout(options, name, args) * 1000,
     );
     return late && !this.dialog ? "hung" : undefined;
+  }
+
+  /** Notes that a request has begun or brought something new. With no argument, it has ended. */
+  expect(what?: "reply" | "summary"): void {
+    this.request = what && { for: what, at: performance.now() };
+  }
+
+  /**
+   * A gateway's keep-alives hold a dead stream open for ever. Pi does not show a summary's stream, so
+   * each one that is given up doubles the time for the next, and a slow one gets through in the end.
+   */
+  abortIfStalled(options: Options): void {
+    const { request, dialog, run } = this;
+    const allowed = stepTimeout(options) * (request?.for === "summary" ? 2 ** this.stalledSummaries : 1);
+    if (!request || dialog || performance.now() - request.at < allowed * 1000) return;
+    const text = `The model sent nothing new for ${writeDuration(allowed)} (--step-timeout), so its ${request.for} timed out.`;
+    if (request.for === "reply") run.stalled = text;
+    else {
+      this.stalledSummaries++;
+      this.loop.display.warn(text);
+    }
+    this.request = undefined;
+    run.cut ??= "error";
+    abortKeepingQueue(this.loop);
   }
 
   settle(store: Store, now: number): State {
@@ -3068,6 +3199,7 @@ function conclude(loop: Loop, ending: Ending): void {
     "\n",
     details[ending],
     tasks.fault?.text,
+    loop.messages.undelivered(),
     unsaved &&
       `The stop could not be saved (${unsaved}), so the loop may come back when this session is reopened.`,
   );
@@ -3130,9 +3262,10 @@ class Driver extends LoopPart {
         watchdog: setInterval(() => void this.wake(), SECONDS.watchdog * 1000),
       };
       this.timers.watchdog.refresh();
-    } else {
-      for (const timer of Object.values(this.timers ?? {})) clearInterval(timer);
+    } else if (this.timers) {
+      for (const timer of Object.values(this.timers)) clearInterval(timer);
       this.timers = undefined;
+      setAddress(this.loop.store.state.owner.session);
     }
     if (redraw) show(this.loop);
   }
@@ -3141,7 +3274,8 @@ class Driver extends LoopPart {
   takeOver(notBefore?: number): void {
     const { ctx, store, tasks } = this.loop;
     const rival = store.claim(thisPi(ctx));
-    if (rival) throw runsElsewhere(rival.pid);
+    if (rival) throw runsElsewhere(rival);
+    setAddress(store.state.owner.session, ownAddress(ctx, store.state.owner));
     if (store.state.open && !store.state.outcome) settle(this.loop, false);
     tasks.forget([]);
     this.since = Date.now();
@@ -3242,7 +3376,7 @@ class Driver extends LoopPart {
     const free = (): boolean =>
       (this.mode.is === "off" || this.mode.is === "between") && !this.job && ctx.isIdle();
     await this.guarded(async () => {
-      if (store.state.loan && free() && !runningElsewhere(store.state)) {
+      if (store.state.loan && free() && !runningElsewhere(this.loop)) {
         display.warnOnce("standIn", await standIn.end());
       }
       if (!free() || this.mode.is !== "between") return;
@@ -3320,7 +3454,7 @@ class Driver extends LoopPart {
   }
 
   async shutdown(quits: boolean): Promise<void> {
-    const { ctx, store, display } = this.loop;
+    const { ctx, store, display, messages } = this.loop;
     if (this.mode.is === "between") this.enter({ is: "between" });
     // A job that does nothing keeps the gate shut.
     this.job = new AbortController();
@@ -3332,6 +3466,8 @@ class Driver extends LoopPart {
       const how = ctx.hasUI ? "pi --continue will resume it." : RESUME;
       display.farewell(`The loop is interrupted at round ${store.state.iteration}, and still on. ${how}`);
     }
+    const lost = messages.undelivered();
+    if (lost) display[quits ? "farewell" : "warn"](lost);
     this.enter({ is: "closed" });
   }
 
@@ -3420,6 +3556,7 @@ class Driver extends LoopPart {
     // A run that fails while Pi prepares it ends with no event at all.
     if (this.mode.is !== "between" && ctx.isIdle() && !watch.run.started) return this.runEnded();
     this.cut(watch.hung(store.state.options));
+    watch.abortIfStalled(store.state.options);
     commands.readInbox();
     this.advance();
     this.record();
@@ -3454,12 +3591,14 @@ function troubleOf({ ctx, store }: Loop): string | undefined {
   return store.fault && `the session cannot be saved (${store.fault})`;
 }
 
-/** The id of another process that runs the stored loop. */
-function runningElsewhere({ phase, owner }: State): number | undefined {
-  return phase !== "off" && isOtherLivePi(owner) ? owner.pid : undefined;
+/** The other process that runs this session's loop. */
+function runningElsewhere({ ctx, store: { state } }: Loop): Owner | undefined {
+  const id = ctx.sessionManager.getSessionId();
+  const owners = [state.phase === "off" ? undefined : state.owner, readJson<Address>(addressBook(id))?.owner];
+  return owners.find((owner) => owner?.session === id && isOtherLivePi(owner));
 }
 
-function runsElsewhere(pid: number): Refusal {
+function runsElsewhere({ pid }: Owner): Refusal {
   return new Refusal(
     `The loop is off here: another Pi is running it on this session (process ${pid}). From here, you can use /loop status, /loop-tell, /loop pause and /loop-off.`,
   );
@@ -3486,6 +3625,53 @@ const CORE_COMMANDS: Record<string, CommandRow> = {
 
 /** Pi takes a command only in lower case, at the very start, and before a space but not a newline. */
 const COMMAND = /^\s*\/loop(?:-([a-z-]+))?(?!\S)/i;
+const STOP_VERBS: unknown[] = ["off", "off-now", "pause"] satisfies Verb[];
+
+/** Owns the user's messages on their way to the model. */
+class Messages extends LoopPart {
+  /** Those given with /loop-tell, until they are in the conversation. */
+  private told: { text: string; sent?: boolean }[] = [];
+  private askedToStop = false;
+
+  add(text: string): void {
+    this.told.push({ text });
+  }
+
+  /** Pi refuses a message while it compacts between two runs. */
+  deliver(): void {
+    const { pi, ctx, display, driver, watch } = this.loop;
+    const message = this.told.find(({ sent }) => !sent);
+    if (!message || !driver.on || !(ctx.isIdle() || watch.run.started)) return;
+    message.sent = true;
+    display.log(`Told: ${oneLine(message.text)}`);
+    driver.userSpoke();
+    pi.sendUserMessage(message.text, { deliverAs: "steer" });
+  }
+
+  /** A message has entered the conversation. Another extension may have changed its text. */
+  passed(message: Message): void {
+    const { ctx, store, display, driver } = this.loop;
+    if (message.role === "assistant" && this.askedToStop) {
+      this.askedToStop = false;
+      if (driver.on && store.state.phase === "running") display.say(MESSAGE_HINT);
+    }
+    if (message.role !== "user") return;
+    const said = Ai.contentText(message.content);
+    this.askedToStop ||= driver.on && asksToStop(said);
+    this.told = this.told.filter(({ text, sent }) => !sent || (text !== said && ctx.hasPendingMessages()));
+  }
+
+  /** Gives up those that the model has not had, and quotes them. */
+  undelivered(): string {
+    return joined("\n", ...this.told.splice(0).map(({ text }) => `Not delivered to the model: ${text}`));
+  }
+}
+
+/** The loop that a command is for, and the other process that runs it, if one does. */
+interface Addressee {
+  log: Log;
+  elsewhere?: Address;
+}
 
 /** Owns the queue of commands and the exit code. */
 class Commands extends LoopPart {
@@ -3496,8 +3682,8 @@ class Commands extends LoopPart {
   /** The prompt on Pi's command line, until it has come. Piped text and @files stand in front of it. */
   private firstPrompt?: string;
   private singleRun?: SingleRun;
-  /** Messages for the model that Pi cannot take yet. */
-  private readonly told: string[] = [];
+  /** A stop aborts it, and with it every `/loop` that has yet to take effect. */
+  private starts = new AbortController();
 
   /** Decides what becomes of a stored loop as its session opens. When in doubt it stays off. */
   async open(reason: Pi.SessionStartEvent["reason"]): Promise<void> {
@@ -3505,7 +3691,7 @@ class Commands extends LoopPart {
     const { phase, owner, goal } = store.state;
     if (reason === "startup") this.firstPrompt = startedWith().messages[0];
     const forked = reason === "fork" || !["", ctx.sessionManager.getSessionId()].includes(owner.session);
-    const elsewhere = !forked && runningElsewhere(store.state);
+    const elsewhere = runningElsewhere(this.loop);
     // Headless, the command's own refusal says so.
     if (elsewhere) return ctx.hasUI ? display.say(runsElsewhere(elsewhere).message) : undefined;
     if (store.damaged) return display.warn(UNREADABLE);
@@ -3543,12 +3729,20 @@ class Commands extends LoopPart {
       this.loop.ping.answer?.();
       return true;
     }
-    await this.inTurn(async () => {
+    const verb = name ? name.toLowerCase() : readVerb(args);
+    const { signal } = this.starts;
+    const obey = async (): Promise<void> => {
       if (this.loop.driver.mode.is === "off") this.loop.store.reread();
-      await (command
-        ? command.run(this.loop, joined("\n\n", args, attached))
-        : this.dispatch(args, attached));
-    });
+      const text = joined("\n\n", args, attached);
+      try {
+        await (command ? command.run(this.loop, text) : this.dispatch(args, attached, signal));
+      } finally {
+        await this.nameOthers(STOP_VERBS.includes(verb) ? prompt.trim() : "/loop status");
+      }
+    };
+    const done = STOP_VERBS.includes(verb) ? this.attempt(obey) : this.inTurn(obey);
+    // The terminal UI holds back the next line, which may be a stop, until this returns.
+    if (this.loop.ctx.mode !== "tui") await done;
     await this.holdProcess();
     return true;
   }
@@ -3563,46 +3757,77 @@ class Commands extends LoopPart {
 
   /** The user has typed something that is no command. */
   heard(): void {
-    const { store, display, driver } = this.loop;
+    const { display, driver } = this.loop;
     if (driver.on) return driver.userSpoke();
-    const pid = runningElsewhere(store.state);
-    if (!pid) return;
-    display.warn(`The loop, in process ${pid}, does not see this. To reach it, use /loop-tell <text>.`);
+    const { pid } = runningElsewhere(this.loop) ?? {};
+    if (pid)
+      display.warn(`The loop, in process ${pid}, does not see this. To reach it, use /loop-tell <text>.`);
+  }
+
+  /**
+   * A session that has never had a loop stands for the one that runs in this folder. If none does,
+   * a command that only `reads` is for the latest.
+   */
+  async addressee(command: string, { reads = false } = {}): Promise<Addressee> {
+    const { ctx, store, display, driver } = this.loop;
+    const owner = driver.on ? undefined : runningElsewhere(this.loop);
+    const own = {
+      log: { ...store.current(), state: store.state },
+      elsewhere: owner && ownAddress(ctx, owner),
+    };
+    if (owner || this.hasLoop()) return own;
+    const { running, latest } = await otherLoops(ctx);
+    if (running.length > 1) {
+      const list = running.map((address) => describeLoop(address, command));
+      throw new Refusal(
+        joined("\n", "Several loops run in this folder, so nothing was done. Choose one:", ...list),
+      );
+    }
+    const [address = latest] = running;
+    if (!address) return own;
+    const which = running[0] ? "the one that runs in this folder" : "this folder's latest";
+    const lead = running[0] || reads ? `This goes to ${which}` : `None runs here. This is ${which}`;
+    display.warn(`This session has no loop. ${lead}: ${describeLoop(address, command)}`);
+    return running[0] || reads ? { log: foldAll(entriesIn(address.file)), elsewhere: running[0] } : own;
   }
 
   async tell(text: string): Promise<void> {
-    const { ctx, store, display, driver } = this.loop;
+    const { display, driver, messages } = this.loop;
     if (!text) throw new Refusal("/loop-tell takes the text of a message.");
     if (text.length > CHARS.goal) throw new Refusal("The message is over 100,000 characters.");
-    if (driver.on) return void this.told.push(text);
-    const pid = runningElsewhere(store.state);
-    if (!pid) throw new Refusal("No loop is running on this session, so nothing was sent.");
-    await post(ctx, store.state.owner, { text });
-    display.say(`The loop in process ${pid} has your message.`);
+    if (driver.on) return messages.add(text);
+    const { elsewhere } = await this.addressee("/loop-tell <text>");
+    if (!elsewhere) throw new Refusal("No loop is running on this session, so nothing was sent.");
+    await post(elsewhere, { text });
+    display.say(
+      joined(
+        " ",
+        `The loop in process ${elsewhere.owner.pid} has your message.`,
+        asksToStop(text) && MESSAGE_HINT,
+      ),
+    );
   }
 
-  /** Obeys what other Pis have sent. Pi refuses a message while it compacts between two runs. */
+  /** Obeys what other Pis have sent. Messages come first, so that an ending can quote them. */
   readInbox(): void {
-    const { pi, ctx, store, display, driver, watch } = this.loop;
-    for (const command of collect(ctx, store.state.owner)) {
-      if ("verb" in command) void this.inTurn(() => this.turnOff(command.verb));
-      else this.told.push(command.text);
-    }
-    if (this.told.length === 0 || !(ctx.isIdle() || watch.run.started)) return;
-    const text = this.told.shift() ?? "";
-    display.log(`Told: ${oneLine(text)}`);
-    driver.userSpoke();
-    pi.sendUserMessage(text, { deliverAs: "steer" });
+    const { ctx, store, messages } = this.loop;
+    const commands = collect(ownAddress(ctx, store.state.owner));
+    for (const command of commands) if ("text" in command) messages.add(command.text);
+    for (const command of commands)
+      if ("verb" in command) void this.attempt(() => this.turnOff(command.verb));
+    messages.deliver();
   }
 
   async turnOff(verb: Verb): Promise<void> {
     const { ctx, store, display, driver, watch } = this.loop;
     const wish = verb === "off-now" ? "now" : verb === "pause" ? "pause" : "";
     const deed = wish === "now" ? "stops at once" : `${wish ? "pauses" : "stops"} after this round`;
-    const pid = runningElsewhere(store.state);
-    if (pid) {
-      await post(ctx, store.state.owner, { verb });
-      return display.say(`The loop in process ${pid} ${deed}.`);
+    this.starts.abort(new Refusal("A stop has overtaken a /loop command, which was dropped."));
+    this.starts = new AbortController();
+    const { elsewhere } = driver.on ? {} : await this.addressee(`/loop ${verb}`);
+    if (elsewhere) {
+      await post(elsewhere, { verb });
+      return display.say(`The loop in process ${elsewhere.owner.pid} ${deed}.`);
     }
     if (this.singleRun) {
       const { name } = this.singleRun;
@@ -3611,7 +3836,7 @@ class Commands extends LoopPart {
     }
     const paused = isPaused(store.state);
     if (paused && wish === "pause") return display.say("The loop is already paused.");
-    if (store.damaged || (store.state.phase === "off" && !paused))
+    if (!driver.on && (store.damaged || (store.state.phase === "off" && !paused)))
       return display.say("The loop is already off.");
     if (!driver.on) driver.takeOver();
     else if (wish === "now" && driver.mode.is === "between" && watch.run.started) driver.cut("stopped");
@@ -3625,14 +3850,29 @@ class Commands extends LoopPart {
     if (driver.on) display.say(`The loop ${deed}. /loop keeps it going.`);
   }
 
-  /** Commands take turns, so that a stop cannot overtake a start that is still switching models. */
-  private inTurn(command: () => Promise<void>): Promise<unknown> {
+  private hasLoop(): boolean {
+    return Boolean(this.loop.store.state.goal) || this.loop.store.damaged;
+  }
+
+  private async nameOthers(command: string): Promise<void> {
+    const { ctx, display } = this.loop;
+    const { running = [] } = this.hasLoop() && !isDisposed(ctx) ? await otherLoops(ctx) : {};
+    const list = running.map((address) => describeLoop(address, command));
+    if (list.length > 0)
+      display.warn(joined("\n", "That was for this session only. Also in this folder:", ...list));
+  }
+
+  private async attempt(command: () => Promise<void>): Promise<void> {
     this.exitCode = undefined;
-    this.queue = this.queue.then(command).catch((error: unknown) => {
+    await command().catch((error: unknown) => {
       this.exitCode = error instanceof Refusal ? 2 : 1;
       this.loop.display.say(Ai.formatThrownValue(error), "error");
     });
-    return this.queue;
+  }
+
+  /** All commands but the stops take turns. */
+  private inTurn(command: () => Promise<void>): Promise<unknown> {
+    return (this.queue = this.queue.then(() => this.attempt(command)));
   }
 
   /** In print mode, Pi exits when the command returns, and first prints the last reply, however old. */
@@ -3653,31 +3893,32 @@ class Commands extends LoopPart {
     await sleep(SECONDS.longestTimer * 1000);
   }
 
-  private async dispatch(args: string, attached: string): Promise<void> {
-    const { pi, store, display, driver } = this.loop;
+  private async dispatch(args: string, attached: string, signal: AbortSignal): Promise<void> {
+    const { pi, display, driver } = this.loop;
     const command = parseCommand(args);
     if (command.verb === "help") return display.say(helpText());
-    const elsewhere = runningElsewhere(store.state);
     if (command.verb === "status") {
-      const log = { ...store.current(), state: store.state };
-      return display.say(statusReport(log, Date.now(), driver.on ? "here" : elsewhere));
+      const { log, elsewhere } = await this.addressee("/loop status", { reads: true });
+      return display.say(statusReport(log, Date.now(), driver.on ? "here" : elsewhere?.owner.pid));
     }
     if (command.verb) return this.turnOff(command.verb);
     // After `--`, the user has said that it is a goal.
     const meant = !/(?<!\S)--(?!\S)/.test(args) && commandMeant(command.goal ?? "");
-    if (meant && (store.state.phase !== "off" || isPaused(store.state))) {
-      throw new Refusal(
-        `Did you mean ${meant}? The goal is unchanged. To replace it: /loop -- ${command.goal}`,
-      );
-    }
+    if (meant)
+      throw new Refusal(`Did you mean ${meant}? Nothing has changed. As a goal: /loop -- ${command.goal}`);
+    const elsewhere = runningElsewhere(this.loop);
     if (elsewhere) throw runsElsewhere(elsewhere);
     if (this.singleRun)
       throw new Refusal(`Wait for ${this.singleRun.name} to end, or stop it with /loop-off-now.`);
     const typed = joined("\n\n", attached, command.goal && expanded(pi, command.goal));
-    return this.start(withGoal(typed, command.options), command.warning);
+    return this.start(withGoal(typed, command.options), signal, command.warning);
   }
 
-  private async start({ goal: given, options: set }: Command, warning?: string): Promise<void> {
+  private async start(
+    { goal: given, options: set }: Command,
+    signal: AbortSignal,
+    warning?: string,
+  ): Promise<void> {
     const { ctx, store, display } = this.loop;
     const { damaged } = store;
     if (damaged && !given) throw new Refusal(UNREADABLE);
@@ -3690,12 +3931,14 @@ class Commands extends LoopPart {
     }
     const options = grounded(ctx, mergeOptions(anew && given ? {} : before.options, set));
     for (const feature of FEATURES) await feature.admit?.(this.loop, options, set);
+    signal.throwIfAborted();
     const goal = given ?? (before.goal || DEFAULT_GOAL);
     if (warning) display.warn(warning);
     if (damaged) store.update(({ iteration, loan, owner }) => ({ ...INITIAL, iteration, loan, owner }));
     const instead = singleRunOf(options);
-    if (instead) return this.follow(await instead(this.loop, goal, options));
+    if (instead) return this.follow(await instead(this.loop, goal, options), signal);
     if (options.model && (anew || set.model)) await switchModel(this.loop, options.model);
+    signal.throwIfAborted();
     for (const text of priceWarnings(ctx, options)) display.warn(text);
     await this.turnOn(goal, options, anew);
   }
@@ -3706,10 +3949,7 @@ class Commands extends LoopPart {
     const resumed = !anew && !driver.on;
     // A loop that was running when its Pi went still owes the rest of its delay.
     const owesDelay = resumed && !isPaused(before);
-    if (!driver.on) {
-      this.told.length = 0;
-      driver.takeOver();
-    }
+    if (!driver.on) driver.takeOver();
     store.update((state) => turnedOn(state, goal, options, Date.now()));
     if (!owesDelay) store.update((state) => woken(state, Date.now()));
     store.save();
@@ -3727,7 +3967,8 @@ class Commands extends LoopPart {
     await driver.change((same) => same, true);
   }
 
-  private follow(run: SingleRun): void {
+  private follow(run: SingleRun, signal: AbortSignal): void {
+    if (signal.aborted) this.loop.ctx.abort();
     this.singleRun = run;
     void run.exitCode.then((code) => {
       this.exitCode = code;
@@ -3746,6 +3987,7 @@ class Loop {
   readonly display: Display = new Display(this);
   readonly watch: RoundWatch = new RoundWatch(this);
   readonly standIn: StandIn = new StandIn(this);
+  readonly messages: Messages = new Messages(this);
   readonly commands: Commands = new Commands(this);
   readonly tasks: Tasks = new Tasks(this);
   readonly driver: Driver = new Driver(this);
@@ -3765,8 +4007,15 @@ class Loop {
   }
 }
 
-function onReply({ driver, watch, store }: Loop, message: Message): Pi.MessageEndEventResult | undefined {
+function onMessage(
+  { driver, watch, store, messages }: Loop,
+  message: Message,
+): Pi.MessageEndEventResult | undefined {
+  messages.passed(message);
   if (message.role !== "assistant") return undefined;
+  watch.expect();
+  if (watch.run.stalled)
+    return { message: { ...message, stopReason: "error", errorMessage: watch.run.stalled } };
   if (watch.wasAborted(message)) return { message: { ...message, stopReason: "aborted" } };
   if (!driver.on) return undefined;
   const good = message.stopReason === "stop" || message.stopReason === "toolUse";
@@ -3797,6 +4046,7 @@ function beforeCompaction(
       (last?.stopReason === "length" && !ranOutOfRoom(last, ctx.model?.contextWindow, ctx.model?.maxTokens));
     if (noOverflow || (driver.on && isCramped(loop))) return { cancel: true };
   }
+  watch.expect("summary");
   // The summary would otherwise carry the loop's rules past a stop.
   preparation.messagesToSummarize = shapeContext(preparation.messagesToSummarize);
   preparation.turnPrefixMessages = shapeContext(preparation.turnPrefixMessages);
@@ -3807,12 +4057,16 @@ function hookRuns(loop: Loop): void {
   const { pi, driver, watch, store, tasks } = loop;
   pi.on("agent_start", () => driver.runStarted());
   pi.on("turn_start", () => driver.turnStarted());
-  pi.on("context_with_system", ({ messages }) => ({
-    messages: shapeContext(messages, driver.on ? store.log : undefined),
-  }));
+  pi.on("context_with_system", ({ messages }) => {
+    watch.expect("reply");
+    return { messages: shapeContext(messages, driver.on ? store.log : undefined) };
+  });
+  pi.on("message_update", ({ assistantMessageEvent: event }) => {
+    if (!("delta" in event) || event.delta) watch.expect("reply");
+  });
   pi.on("after_provider_response", (event) => watch.responded(event));
   pi.on("provider_stream_event", ({ data }) => watch.rawEvent(data));
-  pi.on("message_end", ({ message }) => onReply(loop, message));
+  pi.on("message_end", ({ message }) => onMessage(loop, message));
   pi.on("tool_execution_start", (event) => {
     tasks.forget();
     watch.toolStarted(event, driver.mode.is === "round");
@@ -3823,6 +4077,8 @@ function hookRuns(loop: Loop): void {
   pi.on("ui_prompt_end", () => watch.dialogChanged());
   pi.on("cache_warming_decision", () => (watchesUntil(store.state) ? { action: "stop" } : undefined));
   pi.on("session_before_compact", (event) => beforeCompaction(loop, event));
+  pi.on("session_compact", () => watch.expect());
+  pi.on("session_compact_failed", () => watch.expect());
   pi.on("agent_before_settle", (event) => driver.atBoundary(event));
   pi.on("agent_settled", ({ aborted }) => driver.runEnded(aborted));
   for (const feature of FEATURES) feature.hooks?.(loop);
@@ -3918,7 +4174,12 @@ const SHELL: Kind<Type.TString> = {
   stored: Type.String(),
   placeholder: '"CMD"',
   expects: 'a command in quotes, such as "npm test"',
-  read: (text, quoted) => (quoted && text.trim() ? text : undefined),
+  read(text, quoted) {
+    if (quoted) return text.trim() ? text : undefined;
+    // One path needs no quotes. A bare word does, or "Add a --check flag" would run `flag`.
+    if (!/^[\p{L}\p{N}_.~/+-]+$/u.test(text)) return undefined;
+    return text.includes("/") ? text : SCRIPT_NAME.test(text) ? `./${text}` : undefined;
+  },
   write: quote,
 };
 const METRIC = { ...WORDS, placeholder: "NAME", expects: "the name of a figure that the check prints" };
@@ -3951,6 +4212,7 @@ const VERIFY_OPTIONS = {
     help: "stop on LOOP_DONE with a passing check",
     not: ["until-done"],
     prose: true,
+    elsewhere: /(?<!\S)(?:--|[—–])completion[-_]?promise\b/i,
     implies: ["end"],
   },
   watch: {
@@ -4634,6 +4896,7 @@ function endingLines(state: State, ending: Ending): Part[] {
   const red = state.options.check && result?.passed === false && ending !== "paused";
   const open = ending === "done" && state.boxes.length;
   return [
+    ending === "done" && pipeWarning(state.options.check),
     ending === "refused" &&
       `It has to print a line like "${figureName(state.options)}: 12.5". It ends with:\n${lastLines(state.output)}`,
     early && "The check passed before round 1. If it is only a guard and work remains, use --until-claimed.",
@@ -4710,6 +4973,17 @@ function namedScripts(command: string, cwd: string): { path: string; text: strin
     }
   }
   return [...scripts].map(([path, script]) => ({ path: relative(cwd, path), ...script }));
+}
+
+const ONLY_PASSES_ON =
+  /(?<!\|)\|&?\s*(?:\S*\/)?(tail|head|tee|cat|less|more|sed|awk|cut|tr|sort|uniq|wc|nl|fold|column|ts)(?![\w.-])(?:[^|;&\n]|>&)*[;\s})]*$/;
+
+/** A shell gives a pipe the exit code of its last program. */
+function pipeWarning(command = ""): Part {
+  const script = /^\S*sh -\w*c (["'])([^]*)\1$/.exec(command.trim())?.[2] ?? command;
+  const program = ONLY_PASSES_ON.exec(script.replace(/"(?:[^"\\]|\\.)*"|'[^']*'/g, "''"))?.[1];
+  if (!program || /pipefail|PIPESTATUS|\|[^|]*\bexit\b/.test(command)) return undefined;
+  return `The check ends in a pipe to ${program}, which hides the exit code: it passes even if what comes before fails. Leave the pipe out; the loop trims the output itself.`;
 }
 
 function scriptHashes({ check = "" }: Options, cwd: string): State["scripts"] {
@@ -5026,6 +5300,8 @@ const verify: Feature = {
     if (best && check && !checked) state.green = green ?? check.passed;
   },
   async admit({ ctx, display }, options) {
+    const pipe = pipeWarning(options.check);
+    if (pipe) display.warn(pipe);
     display.warnOnce("check");
     const worker = options.model ? findModelAndLevel(ctx, options.model).model : ctx.model;
     const reviewer = options.review && findModelAndLevel(ctx, options.review).model;
@@ -5539,11 +5815,6 @@ class Repository {
 }
 
 // Looking at the working tree
-
-/** For files that the loop itself has written. */
-function readJson<Content>(path: string): Content | undefined {
-  return fromJson(peek(path, "start", Infinity).toString()) as Content | undefined;
-}
 
 function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined {
   try {
@@ -6628,10 +6899,11 @@ async function lacking(
   return kept.slice(Math.max(...places) + 1);
 }
 
-async function makeBranch({ ctx, store, display }: Loop, typed: string): Promise<void> {
-  const ref = chainOf(store.state);
+async function makeBranch({ ctx, commands, display }: Loop, typed: string): Promise<void> {
+  const { state } = (await commands.addressee("/loop-branch", { reads: true })).log;
+  const ref = chainOf(state);
   const repository = await Repository.open(ctx).catch(() => undefined);
-  if (!repository || !store.state.owner.session || !(await new Chain(repository, ref).tip())) {
+  if (!repository || !state.owner.session || !(await new Chain(repository, ref).tip())) {
     throw new Refusal(
       "This session has no checkpoints to make a branch of. Turn them on with /loop --checkpoint.",
     );
@@ -7186,6 +7458,7 @@ async function untilPrepared(
   const gone = (): boolean => driver.mode.is === "closed" || isDisposed(ctx);
   while (!gone() && !ctx.isIdle()) {
     if (watch.hung(options)) ctx.abort();
+    watch.abortIfStalled(options);
     await sleep(20);
   }
   if (gone()) return 1;
@@ -7439,6 +7712,7 @@ export const internals = {
   afterCompaction,
   afterHandover,
   afterRun,
+  asksToStop,
   claimIn,
   commandMeant,
   fillTemplate,
@@ -7451,6 +7725,7 @@ export const internals = {
   next,
   openBoxesIn,
   patched,
+  pipeWarning,
   readReset,
   roomFor,
   roundsTable,

@@ -2,9 +2,9 @@
 import { appendFileSync, readdirSync, renameSync, rmSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { usersState } from "../../test/harness/git.js";
-import { startPi } from "../../test/harness/pi.js";
+import { print, startPi } from "../../test/harness/pi.js";
 import { sleep, until } from "../../test/harness/wait.js";
-import { PROVIDER_FAULTS } from "./world.js";
+import { PROVIDER_FAULTS, STEP_TIMEOUT } from "./world.js";
 
 const CHECK = `--check 'sleep 0.02; echo SCORE: $(cat score); test -f ../green'`;
 /** The loop goes through these in turn. */
@@ -56,11 +56,11 @@ async function providerFault(soak, name) {
   if (name.startsWith("overflow")) await soak.waitFor(() => world.roundsSinceCompaction < 6);
 }
 
-async function stopAndStart(soak, command) {
+async function stopAndStart(soak, stop) {
   const { world, pi } = soak;
   await heard(soak);
   world.suspend();
-  await pi.type(command);
+  await stop();
   await until(() => pi.status === undefined);
   await pi.idle();
   // A request that left before the stop may still be on the wire.
@@ -197,8 +197,22 @@ export const FAULTS = {
     crash(soak, (file) =>
       appendFileSync(file, '{"type":"custom","customType":"pi-loop-state","data":{"phase":"of'),
     ),
-  "stop now and start": (soak) => stopAndStart(soak, "/loop-off-now"),
-  "stop and start": (soak) => stopAndStart(soak, "/loop-off"),
+  "stop now and start": (soak) => stopAndStart(soak, () => soak.pi.type("/loop-off-now")),
+  "stop and start": (soak) => stopAndStart(soak, () => soak.pi.type("/loop-off")),
+  "a stop from a Pi on another session": (soak) =>
+    stopAndStart(soak, async () => {
+      const { code, stderr } = await print(soak.box, soak.random() < 0.5 ? "/loop-off" : "/loop-off-now");
+      soak.world.expect(
+        code === 0 && /loop in process \d+ stops/.test(stderr),
+        `a stop was missed: ${stderr}`,
+      );
+    }),
+  async "a stream that is dead behind keep-alives"(soak) {
+    await soak.pi.type(`/loop --step-timeout ${STEP_TIMEOUT}`);
+    await providerFault(soak, "dead");
+    await settledDown(soak);
+    await soak.pi.type("/loop --step-timeout off");
+  },
   async "swallowed input"(soak) {
     await esc(soak);
     await say(soak, "swallowed", "steer");

@@ -1,10 +1,12 @@
 // The model's side of the soak: it answers requests, plays faults, and watches the invariants.
-import { bash, fail, HANG, say, SUMMARY, tool } from "../../test/harness/model.js";
+import { bash, DEAD, fail, HANG, say, SUMMARY, tool } from "../../test/harness/model.js";
 import { WATCHDOG } from "../../test/harness/pi.js";
 import { sleep } from "../../test/harness/wait.js";
 
 /** What a busy machine may add to any wait. */
 const SLACK_MS = 3000;
+
+export const STEP_TIMEOUT = 3;
 
 export const PROVIDER_FAULTS = {
   429: fail(429, "Too many tokens, please wait before trying again.", { "retry-after": "6" }),
@@ -23,7 +25,7 @@ export class World {
   goals = [];
   unheard = new Set();
   stopped = false;
-  /** The fault for the next request: a name in PROVIDER_FAULTS, or "stall". */
+  /** The fault for the next request: a name in PROVIDER_FAULTS, "stall" or "dead". */
   fault = undefined;
   /** The wait that the loop is due, and when it began. */
   due = { from: Date.now(), ms: Infinity };
@@ -110,6 +112,10 @@ export class World {
     const { fault } = this;
     this.fault = undefined;
     if (fault === "stall") return HANG;
+    if (fault === "dead") {
+      this.dueIn(STEP_TIMEOUT + Math.min(60, 5 * 2 ** this.errorsInARow++));
+      return DEAD;
+    }
     if (fault) {
       if (!fault.startsWith("overflow")) this.dueIn(Math.max(6, Math.min(60, 5 * 2 ** this.errorsInARow)));
       this.errorsInARow++;

@@ -5,6 +5,7 @@
 //   { status, error, headers }                            an HTTP error; with no status, one in the stream
 //   { drop: true }                                        a closed connection
 //   { text, stream: "hang" | "cut" }                      a stream that stalls, or ends too early
+//   { text, stream: "keep-alive" }                        one that stalls behind a gateway's comments
 //
 // Like a strict chat template, it rejects a user turn that follows another or a tool's result.
 import { once } from "node:events";
@@ -13,6 +14,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { DIALECTS, textOf } from "./dialects.js";
 
 export const HANG = { text: "Thinking", stream: "hang" };
+export const DEAD = { text: "Three first words", stream: "keep-alive" };
 export const say = (text) => ({ text });
 export const SUMMARY = say("Summary of the work so far.");
 export const tool = (name, args) => ({ tools: [{ name, args }] });
@@ -105,6 +107,10 @@ async function answer(request, reply, response, dialect) {
   await stream(reply.thinking, out.thinking);
   await stream(reply.text, out.text);
   if (reply.stream === "hang") return;
+  if (reply.stream === "keep-alive") {
+    for (; !response.destroyed; await sleep(200)) response.write(": keep-alive\n\n");
+    return;
+  }
   if (reply.error) out.error(reply.error);
   if (reply.error || reply.stream === "cut") return void response.end();
   for (const [index, { name, args, chunks }] of (reply.tools ?? []).entries()) {

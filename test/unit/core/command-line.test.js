@@ -32,7 +32,35 @@ const MORE = [
   { typed: "Say 'don't --max 3' aloud", goal: "Say 'don't --max 3' aloud" },
   { typed: "Run\n```\nx `y` --max 3\n```", goal: "Run\n```\nx `y` --max 3\n```" },
   { typed: "Make npm test -- --check pass", goal: "Make npm test -- --check pass", warns: "--check" },
-  { typed: "Fix it -- quickly --max 3", goal: "Fix it -- quickly --max 3", warns: "--max" },
+  { typed: "Fix it -- quickly --max 3", refused: "put it first: /loop --max 3 <goal>" },
+  { typed: 'Fix it -- it is slow --max-cost $0.3 --check "make" --until-done', refused: "/loop -- <goal>" },
+  { typed: "Fix it -- now —max-time 2 hours", refused: "part of the goal" },
+  { typed: "Fix it -- now --max-time 30", refused: "part of the goal" },
+  { typed: "Fix the ` character --max-cost 0.3 --check `make`", refused: "part of the goal" },
+  {
+    typed: 'Fix "it --patience 3 --protect "test"',
+    goal: 'Fix "it',
+    options: { patience: 3, protect: "test" },
+  },
+  { typed: "Fix it -- --max 3 is the flag", goal: "Fix it -- --max 3 is the flag", warns: "--max" },
+  { typed: "Document `run --max-cost 5`", goal: "Document `run --max-cost 5`" },
+  { typed: 'Document "run --max 5"', goal: 'Document "run --max 5"' },
+  {
+    typed: "--max 1 -- document the flag --max-cost 5",
+    goal: "document the flag --max-cost 5",
+    options: { max: 1 },
+  },
+  {
+    typed: "Go --check ./bench.sh --until-done",
+    goal: "Go",
+    options: { check: "./bench.sh", "until-done": true },
+  },
+  { typed: "Go --check=prüfe.sh", goal: "Go", options: { check: "./prüfe.sh" } },
+  { typed: "Go --check ./bench.sh fast", refused: "quotes" },
+  { typed: "Go --check ./a;b", refused: "quotes" },
+  { typed: "Add a --check flag", refused: "quotes" },
+  { typed: 'Go --completion-promise "OK"', goal: 'Go --completion-promise "OK"', warns: "--until-claimed" },
+  { typed: "--completion-promise OK Go", refused: "--until-claimed" },
   { typed: "prepare the release", goal: "prepare the release" },
   { typed: "prepare --model big", options: { model: "big", prepare: true } },
   {
@@ -143,4 +171,24 @@ table("slips of a command", internals.commandMeant, [
   ["hlep", "/loop help"],
   ["branch", "/loop-branch"],
   ...["refactor", "lint", "stop the leak", "step through the parser"].map((goal) => [goal, undefined]),
+]);
+
+table("messages that ask to stop", internals.asksToStop, [
+  ...[
+    "Please wrap up and stop.",
+    "stop",
+    "OK, that's enough for today",
+    "Can you stop now?",
+    "wrap it up",
+    "End the loop please",
+    "Stop after this one",
+    "We’re done.",
+  ].map((text) => [text, true]),
+  ...[
+    "Stop using tabs",
+    "Add a stop button",
+    "Add a newline at the end.",
+    "use tabs",
+    `${"Long. ".repeat(30)}Stop.`,
+  ].map((text) => [text, false]),
 ]);
