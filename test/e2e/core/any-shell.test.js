@@ -33,7 +33,7 @@ sideBySide("from any shell in the folder", () => {
       );
       assert.match(await other.command("/loop-tell Please stop."), /has your message.*\/loop-off does/);
       await print(box, "And 3 + 1?");
-    const { code, stderr } = await print(box, "--continue", "/loop-off-now");
+      const { code, stderr } = await print(box, "--continue", "/loop-off-now");
       assert.deepEqual([code, await run.exit], [0, 0]);
       assert.match(stderr, new RegExp(`Mend the parser[^]*process ${run.pid} stops at once`));
       assert.match(run.stderr, /Not delivered to the model: Please stop\./);

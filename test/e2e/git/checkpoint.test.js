@@ -2,16 +2,20 @@ import { mkdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import {
   assert,
+  bash,
   bringBack,
   chainIn,
   commitAll,
   count,
   doing,
   gitIn,
+  held,
   print,
+  say,
   scenario,
+  sharedPi,
   sideBySide,
-  startPi,
+  steps,
   subjects,
   usersState,
 } from "../../harness/scenario.js";
@@ -54,6 +58,25 @@ sideBySide("--checkpoint", () => {
       rmSync(join(box.project, ".git/hooks"), { recursive: true });
       bringBack(box, "the best version", stderr);
       assert.equal(box.peek("a"), "2\n");
+    },
+  );
+
+  const edit = held();
+  scenario(
+    "an answer to the user is not the round's report",
+    { script: steps(edit, say("OK, noted.")) },
+    async (box) => {
+      const git = commitAll(box);
+      const pi = await sharedPi(box);
+      await pi.type("/loop Work --checkpoint --max 1");
+      assert.match((await box.request(1)).instruction, /Open your report with one line on what you changed/);
+      await pi.type("use tabs");
+      edit.release(bash("touch lexer"));
+      assert.match(await pi.notice(/--max limit/), /^1 .* Change lexer$/m);
+      assert.equal(
+        git("log", "-1", "--format=%B", chainIn(git)).trim(),
+        "Round 1: Change lexer\n\nNot checked",
+      );
     },
   );
 
@@ -102,7 +125,7 @@ sideBySide("--checkpoint", () => {
     "outside a repository it is refused, and so is a pathspec that matches nothing",
     { files: { a: "" } },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       assert.match(await pi.command("/loop Work --checkpoint"), /need a git repository/);
       commitAll(box);
       assert.match(await pi.command('/loop Work --protect "a tests"'), /--protect tests matches no file/);

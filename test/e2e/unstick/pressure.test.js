@@ -68,14 +68,24 @@ sideBySide("after a round without a tool call", () => {
     },
   );
 
-  const picky = (request) =>
-    choice(request) ? fail(400, "tool_choice is not supported") : request.round < 3 ? say("Talk.") : HANG;
-  scenario("a provider that rejects that is not asked again", { script: picky }, async (box) => {
-    const pi = await sharedPi(box);
-    await pi.type("/loop Work --unstick");
-    await box.round(3);
-    assert.deepEqual(box.requests.map(choice), [undefined, "required", undefined, undefined]);
-  });
+  for (const [status, text, asked] of [
+    [400, "tool_choice is not supported", [undefined, "required", undefined, undefined]],
+    [404, "No endpoints found that support this value", [undefined, "required", undefined, undefined]],
+    [500, "Internal error", [undefined, "required", "required", undefined]],
+  ]) {
+    const picky = (request) =>
+      choice(request) ? fail(status, text) : request.round < 3 ? say("Talk.") : HANG;
+    scenario(
+      `a provider that rejects that with ${status} is asked without it`,
+      { script: picky },
+      async (box) => {
+        const pi = await sharedPi(box);
+        await pi.type("/loop Work --unstick");
+        await box.round(3);
+        assert.deepEqual(box.requests.slice(0, 4).map(choice), asked);
+      },
+    );
+  }
 });
 
 sideBySide("a worker that Pi does not list", () => {

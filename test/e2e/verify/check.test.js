@@ -100,7 +100,7 @@ sideBySide("the check", () => {
     { script: steps() },
     async (box) => {
       const pi = await sharedPi(box);
-      const check = "echo SCORE: 7; yes 0123456789abcdef | head -c 500000000; echo; echo the end";
+      const check = "echo SCORE: 7; yes 0123456789abcdef | head -c 500000000; echo; echo the end; false";
       const told = await heavy(() => instructionFor(box, pi, `--check "${check}"`));
       assert.match(told, /> the end\n\nScore: 7 /);
       assert.ok(told.length < 6000);

@@ -67,6 +67,26 @@ sideBySide("evidence", () => {
     },
   );
 
+  const router = `export default (pi) => pi.registerVirtualModel({ provider: "scripted", id: "auto", name: "Auto",
+    route: (_request, ctx) => ({ thinkingLevel: "off", model: ctx.modelRegistry.find("scripted", "judge") }) });`;
+  scenario(
+    "a virtual reviewer gets none of the worker's headers",
+    {
+      extensions: { "tagger.js": tagger, "router.js": router },
+      script: pair(
+        claims(() => bash("true")),
+        () => say("PASS"),
+      ),
+    },
+    async (box) => {
+      await print(box, "/loop Work --until-claimed --review scripted/auto");
+      assert.deepEqual(
+        box.requests.map(({ model, headers }) => `${model} ${headers["x-tag"]}`),
+        ["worker mine", "worker mine", "judge undefined"],
+      );
+    },
+  );
+
   scenario(
     "a timeout is named wherever the result is, and a red ending shows the output",
     { script: rounds() },

@@ -2,7 +2,7 @@ import * as loop from "../../../index.ts";
 import { table } from "../../harness/states.js";
 import replies from "../../fixtures/replies.json" with { type: "json" };
 
-const { claimIn, markdownIn, openBoxesIn } = loop.internals;
+const { claimIn, openBoxesIn } = loop.internals;
 
 table("doubtful claims are unclear", claimIn, [
   ...[
@@ -102,13 +102,6 @@ table("sparklines", (scores) => loop.sparkline(scores, 4), [
   [[], ""],
   [[5, 5], "▁▁"],
   [[0, 9, 9, 1, 9, 9, 4, 9, 9, 7], "▁▂▅█"],
-]);
-
-table("Markdown files in a goal", (goal) => markdownIn(goal).at(-1), [
-  ["Do every item in TODO.md.", "TODO.md"],
-  ["See (@docs/Plan.MD), then start", "docs/Plan.MD"],
-  ["Work through “my list.md” today", "my list.md"],
-  ["Mend md5.js", undefined],
 ]);
 
 table("open boxes", (text) => openBoxesIn(text).join("|"), [

@@ -1,0 +1,111 @@
+// What the model and the user learn from the check's output.
+import { readFileSync } from "node:fs";
+import {
+  assert,
+  attention,
+  bash,
+  commitAll,
+  doing,
+  LISTENER,
+  prefixBreaks,
+  rounds,
+  scenario,
+  sharedPi,
+  sideBySide,
+  startPi,
+  write,
+} from "../../harness/scenario.js";
+
+const jest = readFileSync(new URL("../../fixtures/outputs/jest.txt", import.meta.url), "utf8");
+
+sideBySide("the check's output", () => {
+  scenario(
+    "gives the failure, however much follows it; a pass is one line",
+    { files: { jest }, script: rounds() },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type('/loop Work --check "seq 90000; cat jest; seq 90000; false" --max 1');
+      for (const text of [await pi.notice(/--max limit/), box.requests[0].instruction])
+        assert.match(text, /applies the discount[^]*Expected: 90[^]*90000/);
+      assert.ok(box.requests[0].instruction.length < 6000);
+      await pi.type('/loop Work --check "seq 150; echo SCORE: 7" --until-claimed --max 1');
+      assert.match((await box.round(2)).instruction, /passes \(exit 0\)\.\n\nScore: 7 /);
+    },
+  );
+
+  scenario("behind a pipe is warned of at the start, and beside the goal that it meets", {}, async (box) => {
+    const pi = await sharedPi(box);
+    assert.match(
+      await pi.command('/loop Work --check "false 2>&1 | tail -20" --until-done'),
+      /^The check ends in a pipe to tail.*trims/,
+    );
+    await pi.notice(/goal is met\.\nThe check ends in a pipe to tail, which hides the exit code/);
+  });
+
+  const files = {
+    "PROMPT.md": "Follow docs/PLAN.md",
+    "docs/PLAN.md": "- [ ] The lexer\nSee ../DEEP.md",
+    "DEEP.md": "- [ ] Too deep",
+  };
+  scenario(
+    "is not all: a list that a named file names is found",
+    { files, script: rounds({ report: () => "LOOP_DONE" }) },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type("/loop 完成PROMPT.md中的任务 --until-claimed");
+      assert.match((await box.round(2)).instruction, /are open:\n- \[ \] The lexer\nDo and tick/);
+    },
+  );
+});
+
+sideBySide("a failure that outlives an edit", () => {
+  const check = `--check 'echo "$(cat count) failed in 0.$RANDOM s at $(date +%T)"; false'`;
+  const edits = rounds({ last: 12, act: (n) => bash(`echo ${n} > code; echo ${n < 3 ? 3 - n : 1} > count`) });
+  scenario(
+    "is named, a falling count is not, and ten rounds call the user",
+    { files: { count: "3" }, extensions: LISTENER, script: edits },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type(`/loop Work ${check}`);
+      await box.round(13);
+      const told = box.requests.filter(
+        ({ afterTool, instruction }) => !afterTool && /another approach/.test(instruction),
+      );
+      assert.equal(told[0].round, 4);
+      assert.deepEqual([attention(pi), prefixBreaks(box.requests)], [["plateau"], 0]);
+      await pi.notice(/same way for 10 rounds/);
+    },
+  );
+
+  scenario(
+    "is stuck under --unstick, and a copy brings a handover at once",
+    { files: { count: "1" }, script: rounds({ last: 2, act: () => write("code", "wrong") }) },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type(`/loop Work ${check} --unstick`);
+      const [second, third] = [await box.round(2), await box.round(3)];
+      assert.match(second.instruction, /You are stuck/);
+      assert.deepEqual(
+        [second, third].map(({ body }) => JSON.stringify(body).includes("wrong")),
+        [true, false],
+      );
+    },
+  );
+
+  for (const options of ["", "--checkpoint"]) {
+    scenario(
+      `is not one after a write that changed nothing ${options}`,
+      { files: { code: "same\n" }, script: doing("echo same > code", "true") },
+      async (box) => {
+        commitAll(box);
+        const pi = await sharedPi(box);
+        await pi.type(`/loop Work --check "echo no; false" ${options}`);
+        assert.match(
+          (await box.round(2)).instruction,
+          /tools\.\n\nThe last round wrote code with the content that it already had\.$/,
+        );
+        assert.doesNotMatch((await box.round(3)).instruction, /already had/);
+      },
+    );
+  }
+});

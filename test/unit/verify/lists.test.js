@@ -1,0 +1,32 @@
+import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join, relative } from "node:path";
+import { after } from "node:test";
+import { internals } from "../../../index.ts";
+import { table } from "../../harness/states.js";
+
+const folder = mkdtempSync(join(tmpdir(), "pi-loop-lists-"));
+after(() => rmSync(folder, { recursive: true }));
+mkdirSync(join(folder, "docs"));
+for (const name of ["TODO.md", "docs/Plan.MD", "my list.md", "list.md", "任务.md", "план.md"])
+  writeFileSync(join(folder, name), "");
+
+table(
+  "Markdown files in a text",
+  (text) =>
+    internals
+      .markdownFiles(text, [folder])
+      .map((path) => relative(folder, path))
+      .join(),
+  [
+    ["Do every item in TODO.md.", "TODO.md"],
+    ["See (@docs/Plan.MD), then start", "docs/Plan.MD"],
+    ["Work through “my list.md” today", "my list.md"],
+    ["Work through my list.md today", "my list.md"],
+    ["完成TODO.md中的所有任务", "TODO.md"],
+    ["完成任务.md中的事，见docs/Plan.MD。", "任务.md,docs/Plan.MD"],
+    ["TODO.md의 항목과 «план.md»", "TODO.md,план.md"],
+    ["[the plan](./TODO.md#next)", "TODO.md"],
+    ["Mend md5.js, NOTODO.md, old/TODO.md, TODO.mdx and TODO.md.bak", ""],
+  ],
+);
