@@ -67,6 +67,7 @@ const CHARS = {
   stub: 300, // The longest reply that counts as next to nothing.
   subject: 72,
   screen: 78,
+  narrowest: 40,
   logLine: 120,
   shortestReport: 20,
   report: 4000,
@@ -79,6 +80,8 @@ const HANDED_REPLY = 11_000;
 /** Pi keeps `margin` of every window free, and its own prompt and tools take about `prompt`. */
 const TOKENS = { margin: 4096, prompt: 1600, fullSizeRoom: 26_000, realReply: 256 };
 const ROUNDS = { idle: 3, compared: 5, inHandover: 10, inTable: 10 };
+/** Those of the screen that Pi itself takes, and the most that the ending of one or two rounds does. */
+const LINES = { pi: 8, shortEnding: 14 };
 const TRIES = { headless: 3, handovers: 2, overflowsInARound: 3, cancelledCompactions: 3 };
 const SAME_CALL_IN_A_ROW = 50;
 const KEPT_MESSAGES = 30;
@@ -1885,14 +1888,20 @@ function aligned(rows: Partial<Row>[], columns: Record<string, Column>): string[
 }
 
 /** The last rounds. With `now`, as in `/loop status`, it has clock times. */
-function roundsTable({ base }: State, rows: Row[], { columns, firstRow }: Summary, now?: number): string {
+function roundsTable(
+  { base }: State,
+  rows: Row[],
+  { columns, firstRow }: Summary,
+  width: number,
+  now?: number,
+): string {
   if (rows.length === 0) return "";
   const shown: Partial<Row>[] = rows.slice(-ROUNDS.inTable);
   const first = shown.findIndex(({ round = 0 }) => round > base);
   if (firstRow) shown.splice(Math.max(0, first), 0, firstRow);
   const [titles = "", ...cells] = aligned(shown, {
     Round: ({ round }) => round ?? "start",
-    Ended: ({ at }) => (now && at ? clockTime(at, now) : undefined),
+    At: ({ at }) => (now && at ? clockTime(at, now) : undefined),
     Time: ({ seconds }) => seconds !== undefined && roughly(seconds),
     Cost: ({ cost }) => cost !== undefined && `$${cost.toFixed(2)}`,
     ...columns,
@@ -1900,12 +1909,12 @@ function roundsTable({ base }: State, rows: Row[], { columns, firstRow }: Summar
     Files: ({ files }) => files,
   });
   // Where the figures leave a report no room, it gets a line of its own.
-  const below = now && titles.length > CHARS.screen - CHARS.shortestReport;
+  const below = now && titles.length > width - CHARS.shortestReport;
   const lines = shown.flatMap(({ report = "" }, i) =>
     below ? [cells[i] ?? "", `  ${report}`] : [`${cells[i]}${report}`],
   );
   const fitted = [titles + (below ? "" : "Report"), ...lines].map((line) =>
-    stripVTControlCharacters(Tui.truncateToWidth(line.trimEnd(), CHARS.screen, "…")),
+    stripVTControlCharacters(Tui.truncateToWidth(line.trimEnd(), width, "…")),
   );
   const left = rows.length - ROUNDS.inTable;
   const starred = cells.some((text) => text.includes("*"));
@@ -1930,7 +1939,26 @@ function phaseText({ state, doubt }: Log, runner: Runner): string {
   return joined(", ", state.phase, watchesUntil(state) !== undefined && "watching");
 }
 
-function statusReport(log: Log, now: number, runner: Runner): string {
+/** The room for a notice. A log has no height. */
+interface Screen {
+  width: number;
+  height: number;
+}
+
+function fits(text: string, { width, height }: Screen): boolean {
+  return Tui.wrapTextWithAnsi(text, width).length <= height;
+}
+
+/** A small screen shows only the end of a long report, so that repeats what matters. */
+function withGist(text: string, gist: string, screen: Screen): string {
+  return fits(text, screen) ? text : `${text}\n\n${gist}`;
+}
+
+function spent(state: State, { cost }: Totals, and = ", "): string {
+  return plural(answeredRounds(state), "round") + and + dollars(cost, state.options);
+}
+
+function statusReport(log: Log, now: number, runner: Runner, screen: Screen): string {
   const { state, totals } = log;
   if (!state.goal && runner) return `The loop runs in process ${runner}, whose session cannot be read.`;
   if (!state.goal) return "The loop is off and has no goal yet. See /loop help.";
@@ -1949,7 +1977,8 @@ function statusReport(log: Log, now: number, runner: Runner): string {
     Productive:
       (productive || implies(options, "files")) && joined(", ", plural(productive, "round"), hourly),
     Started: startedAt && clockTime(startedAt, now),
-    [state.phase === "off" ? "Ended" : "Last active"]: !runner && until && clockTime(until, now),
+    [state.phase === "off" && !isPaused(state) ? "Ended" : "Last active"]:
+      !runner && until && clockTime(until, now),
     Elapsed: roughly(seconds),
     Cost: dollars(totals.cost, options),
     Errors: `${totals.errors}`,
@@ -1959,10 +1988,17 @@ function statusReport(log: Log, now: number, runner: Runner): string {
   };
   const lines = Object.entries(facts).flatMap(([name, value]) =>
     value
-      ? Tui.wrapTextWithAnsi(value, CHARS.screen - 15).map((part, i) => (i ? "" : name).padEnd(15) + part)
+      ? Tui.wrapTextWithAnsi(value, screen.width - 15).map((part, i) => (i ? "" : name).padEnd(15) + part)
       : [],
   );
-  return joined("\n\n", lines.join("\n"), roundsTable(state, log.rows, summary, now), summary.footer);
+  const text = joined(
+    "\n\n",
+    lines.join("\n"),
+    roundsTable(state, log.rows, summary, screen.width, now),
+    summary.footer,
+  );
+  const reason = !runner && state.phase === "off" && !isPaused(state) && facts["Last stop"];
+  return withGist(text, `The loop is ${joined(": ", facts.Loop, reason)}. ${spent(state, totals)}.`, screen);
 }
 
 function overflowAdvice({ failure }: State, model?: Model): string {
@@ -1986,26 +2022,34 @@ function resultOf(state: State, ending: Ending, { totals }: Log, now: number): o
   });
 }
 
-function endingReport(state: State, ending: Ending, { totals }: Log, detail?: string): string {
-  const total = `${plural(answeredRounds(state), "round")}, ${dollars(totals.cost, state.options)}`;
+function endingReport(state: State, ending: Ending, { totals }: Log, detail: string, screen: Screen): string {
   const summary = summaryOf({ state, totals });
+  const why =
+    ending === "paused" ? "The loop is paused. /loop goes on." : `The loop is off: ${ENDINGS[ending].says}.`;
+  const lines = fromAll((feature) => feature.ending?.(state, ending));
   const head = joined(
     "\n",
-    ending === "paused" ? "The loop is paused. /loop goes on." : `The loop is off: ${ENDINGS[ending].says}.`,
+    why,
     detail,
-    ...fromAll((feature) => feature.ending?.(state, ending)),
-    state.row && joined("; ", total, summary.total),
+    ...lines,
+    state.row && joined("; ", spent(state, totals), summary.total),
   );
-  return joined("\n\n", head, roundsTable(state, totals.rows, summary), summary.footer);
+  const table = roundsTable(state, totals.rows, summary, screen.width);
+  const whole = joined("\n\n", head, table, summary.footer);
+  const crowded = table && totals.rows.length <= 2 && !fits(whole, { ...screen, height: LINES.shortEnding });
+  return withGist(
+    crowded ? `${head}\n/loop status shows the rounds.` : whole,
+    `${why} ${spent(state, totals)}.`,
+    screen,
+  );
 }
 
 /** `replaced` is the goal that a loop had until now. */
 function banner({ state, totals }: Log, resumed: boolean, replaced?: string): string {
-  const so = `${plural(answeredRounds(state), "round")} and ${dollars(totals.cost, state.options)} so far`;
   const options = echoOptions(state.options);
   return joined(
     "\n",
-    `The loop is ${resumed ? `resumed, with ${so}` : "on"}. /loop-off stops it.`,
+    `The loop is ${resumed ? `resumed, with ${spent(state, totals, " and ")} so far` : "on"}. /loop-off stops it.`,
     `Goal: ${oneLine(state.goal)}`,
     replaced && `It replaces: ${oneLine(replaced)}`,
     options && `Options: ${options}`,
@@ -2028,6 +2072,7 @@ function helpText(): string {
   );
   return `${options.join("\n")}
 D is 90s, 10m, 1h30m or 2d. The value off clears an option.
+Example: /loop Improve the test coverage --max-cost 5 --max-time 8h
 /loop <goal> [options]    work on the goal until stopped
 /loop [options]           the same, with the last goal
 /loop status              show how it is going
@@ -2678,9 +2723,9 @@ function ownAddress({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner):
 
 function setAddress(session: string, address?: Address): void {
   try {
+    if (!address) return fs.rmSync(addressBook(session));
     fs.mkdirSync(addressBook(), { recursive: true });
-    if (address) fs.writeFileSync(addressBook(session), JSON.stringify(address));
-    else fs.rmSync(addressBook(session));
+    fs.writeFileSync(addressBook(session), JSON.stringify(address));
   } catch {
     // Other Pis still find it as they find an older release's loop: by its session.
   }
@@ -2887,6 +2932,13 @@ class Display extends LoopPart {
   private readonly episodes = new Map<string, unknown>();
   private readonly openedAt = Date.now();
   private shown?: string;
+
+  /** Pi pads a notice by a column on each side. */
+  get screen(): Screen {
+    const terminal = [process.stdout, process.stderr].find(({ isTTY, rows }) => isTTY && rows);
+    const { columns, rows } = terminal ?? { columns: CHARS.screen + 2, rows: Infinity };
+    return { width: Math.max(CHARS.narrowest, columns - 2), height: rows - LINES.pi };
+  }
 
   say(text: string, level: "info" | "warning" | "error" = "info"): void {
     if (isDisposed(this.loop.ctx)) return;
@@ -3317,7 +3369,7 @@ function conclude(loop: Loop, ending: Ending): void {
     unsaved &&
       `The stop could not be saved (${unsaved}), so the loop may come back when this session is reopened.`,
   );
-  const text = endingReport(state, ending, store.log, detail);
+  const text = endingReport(state, ending, store.log, detail, display.screen);
   const level = unsaved || exitCode(ending, state.options) !== 0 ? "warning" : "info";
   if (ending === "asked" || ending === "paused") display.say(text, level);
   else display.call("ended", text, level);
@@ -4013,7 +4065,9 @@ class Commands extends LoopPart {
     if (command.verb === "help") return display.say(helpText());
     if (command.verb === "status") {
       const { log, elsewhere } = await this.addressee("/loop status", { reads: true });
-      return display.say(statusReport(log, Date.now(), driver.on ? "here" : elsewhere?.owner.pid));
+      return display.say(
+        statusReport(log, Date.now(), driver.on ? "here" : elsewhere?.owner.pid, display.screen),
+      );
     }
     if (command.verb) return this.turnOff(command.verb);
     // After `--`, the user has said that it is a goal.
@@ -4610,9 +4664,9 @@ const TIME_UNITS: [RegExp, number][] = [
 const UNIT = /^[ \u00a0]?(?:([kKMG])(?![\p{L}\d]) ?)?(\p{L}+)?(?:\/(\p{L}+))?/u;
 const NUMBER =
   /^([-+−]?)\s*((?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?)(?![.,'’_ ]?\d)/i;
-/** 1m2.5s and 1:02.5. */
-const LONG_TIME =
-  /^(?:(?:\d+ ?h ?)?\d+ ?m(?:in)? ?[\d.]+ ?s|\d+ ?h ?\d+ ?m(?:in)?)\b|^\d+(?::\d\d){1,2}(?:\.\d+)?/;
+/** 1:02.5 and 1m2.5s. */
+const CLOCK_TIME = /^\d+(?::\d\d){1,2}(?:\.\d+)?/;
+const LONG_TIME = /^\d+(?: ?(?:min|[dhm])|s(?=\d))(?: ?[\d.]+ ?(?:ms|min|[hms])(?![a-z])){1,3}/;
 
 function unitNamed(word = ""): Unit | undefined {
   const time = TIME_UNITS.find(([pattern]) => pattern.test(word));
@@ -4635,21 +4689,27 @@ function unitAt(text: string): Unit & { name: string } {
   };
 }
 
-/** The figure at the start of a text, its unit, and what follows the two. */
+function secondsIn(time: string): number {
+  if (time.includes(":")) return time.split(":").reduce((sum, part) => sum * 60 + Number(part), 0);
+  const sizes: Record<string, number> = { ...UNITS, ms: 1e-3 };
+  const parts = [...time.matchAll(/([\d.]+) ?(ms|[dhms])/g)];
+  return parts.reduce((sum, [, amount, unit = ""]) => sum + Number(amount) * (sizes[unit] ?? NaN), 0);
+}
+
+/** The figure at the start of a text, its unit, and what follows the two. One that is read only in part is none. */
 function figureAt(text: string): { value: number; unit: string; rest: string } | undefined {
-  const [time] = LONG_TIME.exec(text) ?? [];
-  const clock = (): number => (time ?? "").split(":").reduce((sum, part) => sum * 60 + Number(part), 0);
-  if (time) return { value: readDuration(time) ?? (clock() || 0), unit: "s", rest: text.slice(time.length) };
+  const [time] = CLOCK_TIME.exec(text) ?? LONG_TIME.exec(text) ?? [];
+  if (time) {
+    const [value, rest] = [Number(secondsIn(time).toPrecision(15)), text.slice(time.length)];
+    return Number.isNaN(value) || /^[,.:]?\d/.test(rest) ? undefined : { value, unit: "s", rest };
+  }
   const [number = "", sign, digits] = NUMBER.exec(text) ?? [];
   const value = Number(digits?.replaceAll(",", ""));
-  if (!Number.isFinite(value)) return undefined;
   const after = text.slice(number.length);
+  if (!Number.isFinite(value) || /^(?:[a-z]+| ?(?:[hm]|min) ?)\d/i.test(after)) return undefined;
   const { name } = unitAt(after);
-  return {
-    value: sign && sign !== "+" ? 0 - value : value,
-    unit: name,
-    rest: name ? after.trimStart().slice(name.length) : after,
-  };
+  const rest = name ? after.trimStart().slice(name.length) : after;
+  return { value: sign && sign !== "+" ? 0 - value : value, unit: name, rest };
 }
 
 /** Of a range in brackets, as in `[low estimate high]`, the middle counts. */
@@ -4684,12 +4744,15 @@ interface Sighting {
 /** The last plain line counts. Without one, it is the last line in which the name stands beside a figure. */
 function findFigure(output: string, name?: string): Sighting | undefined {
   const word = (name ?? "score").replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&");
-  if (!new RegExp(word, "i").test(output)) return undefined;
+  const one = word.replace(/(?<=\w{3})ies$/, "y").replace(/(?<=\w{3})(e?)s$/, (_plural, e) => e && "e?");
+  if (!new RegExp(`${word}|${one}`, "i").test(output)) return undefined;
   const label = new RegExp(name ? String.raw`^\s*(?:METRIC\s+)?${word}\s*[:=]` : String.raw`^\s*score:`, "i");
   const lines = stripVTControlCharacters(output).split(/[\r\n]/);
   const plain = lines.findLast((line) => label.test(line));
   if (plain) return { line: plain, text: withoutBrackets(plain.replace(label, "").trim()), plain: true };
-  const mention = new RegExp(String.raw`(?<![\p{L}\p{N}_-])${word}(?![\p{L}\p{N}_-])`, "giu");
+  // "1 error" gives `errors`, but the "error: …" of a message does not.
+  const either = String.raw`${word}|(?<=(?<![\d:.,])1 (?:\p{L}+ )?)${one}|${one}(?= ?[:=] ?1\s*$)`;
+  const mention = new RegExp(String.raw`(?<![\p{L}\p{N}_-])(?:${either})(?![\p{L}\p{N}_-])`, "giu");
   for (const line of name ? lines.toReversed() : []) {
     const texts = [...line.matchAll(mention)].flatMap(({ 0: found, index }) => {
       const end = index + found.length;
@@ -4764,9 +4827,6 @@ function compare({ minimize, noise = "0" }: Options, score: number, other: numbe
 /** A pass outranks a failure, whatever the scores. With no figure to beat, a tie is enough. */
 function outranksBest({ best, green, options }: State, { passed, score }: CheckResult): boolean {
   const attempts = implies(options, "attempts");
-  const reachesEnd = passed && options["until-done"];
-  if (attempts && score === undefined && !reachesEnd && (best || (green && figureName(options))))
-    return false;
   if (passed !== green && (best || attempts)) return passed;
   return !best || (score !== undefined && compare(options, score, best.score) > 0);
 }
@@ -4783,6 +4843,14 @@ function purposeOf(state: State): "round" | "best" | "again" {
   const attempts = implies(options, "attempts");
   if (isOver(state.outcome)) return remeasure && attempts && progressOf(state).pending ? "best" : "round";
   return remeasure || !check || !(attempts || checked || open) ? "best" : "again";
+}
+
+/** The score that the files had before the coming check, where they are known to be the same. */
+function scoreOfSameFiles(state: State): number | undefined {
+  const { options, found, remeasure, best, check, checked } = state;
+  if (remeasure || options.watch) return undefined;
+  if (implies(options, "attempts")) return found.files === 0 || !state.open ? best?.score : undefined;
+  return found.files === 0 && checked && !checked.again ? check?.score : undefined;
 }
 
 /** What the result of a check changes. The best and "met" of a round wait until it is judged. */
@@ -5326,6 +5394,15 @@ async function runCheck(host: Host, state: State, signal: AbortSignal): Promise<
   return { passed, status, output: excerpt(output, VERIFY.output), failure, ...reading, warning };
 }
 
+function warnOfSpread({ display }: Loop, { options }: State, a?: number, b?: number): void {
+  if (a === undefined || b === undefined || !compare(options, a, b) || !display.isNews("spread", true))
+    return;
+  const spread = Number(Math.abs(a - b).toPrecision(3));
+  display.warn(
+    `Two readings of the same files gave ${b} and ${a}. That spread of ${spread} is more than --noise ${options.noise ?? 0}, so chance can decide which round is best.`,
+  );
+}
+
 /** Under --noise, a would-be best is measured once more, and the worse reading counts. */
 async function measure(loop: Loop, state: State, signal: AbortSignal): Promise<Patch> {
   const began = Date.now();
@@ -5334,11 +5411,13 @@ async function measure(loop: Loop, state: State, signal: AbortSignal): Promise<P
   if (state.options.noise && afterCheck(state, result, 0, 0).found?.best) {
     signal.throwIfAborted();
     const second = await runCheck(loop, { ...state, unit: result.unit ?? state.unit }, signal);
+    warnOfSpread(loop, state, result.score, second.score);
     result = worseOf(state.options, result, second);
   }
   signal.throwIfAborted();
   const { display } = loop;
   display.warnOnce("check", result.warning);
+  warnOfSpread(loop, state, result.score, scoreOfSameFiles(state));
   const isBaseline =
     purposeOf(state) === "best" && (state.remeasure || !state.baseline) && !isWatching(state);
   if (isBaseline && result.score !== undefined) {
@@ -5554,6 +5633,8 @@ const GIT = {
 };
 /** A file that is being restored has this name until it is whole. */
 const HALF_WRITTEN = ".pi-loop-restoring";
+const REBUILT = /^(?:node_modules|__pycache__)$/;
+const SAVED_LATE = "Saved late";
 const NO_HOOKS = join(tmpdir(), randomUUID());
 
 /** Why a path is in no snapshot. */
@@ -5593,6 +5674,8 @@ const GIT_FIELDS = {
   tree: orNull(Type.Object({ start: Text, end: Type.Optional(Text) })), // The open round's snapshots.
   firstCommit: Text, // The checkpoint that the loop began on.
   bestCommit: Text, // The one that holds the best version.
+  head: Text, // HEAD as a round last began or ended, or "none". A move between rounds is the user's.
+  unsaved: Count, // The latest round whose snapshot failed, until one works again.
   uncovered: Type.Record(Text, Text), // Each path that checkpoints cannot cover, and why.
   strays: Type.Record(Text, Text), // Each path's version that was taken back, while HEAD or the index has it.
   setbacks: Count, // Rounds in a row that were taken back.
@@ -5618,8 +5701,7 @@ interface Entry {
   mode: number;
   id: string;
   gap?: string; // Why it is not covered. Its `id` then only tells whether it has changed.
-  /** It is older than the round, and came from a path that no snapshot holds. */
-  foreign?: boolean;
+  foreign?: boolean; // The round has moved it here from a place that no snapshot holds, so it is never deleted.
 }
 
 /** Paths are from the repository's root, in latin1, which carries any file name unharmed. */
@@ -5644,6 +5726,8 @@ const fromBytes = (bytes: string): string => Buffer.from(bytes, "latin1").toStri
 const toBytes = (text: string): string => Buffer.from(text).toString("latin1");
 const fields = (output: string): string[] => output.split("\0").slice(0, -1);
 const records = (items: string[]): string => items.map((item) => `${item}\0`).join("");
+
+const gitQuoted = (path: string): string => quote(path).replaceAll("\n", "\\n");
 
 const { S_IFMT, S_IFDIR, S_IFLNK } = fs.constants;
 const isFolder = (entry?: Entry): boolean => ((entry?.mode ?? 0) & S_IFMT) === S_IFDIR;
@@ -5671,8 +5755,10 @@ function isOfFile({ from, to }: Change): boolean {
 
 /** What was never saved cannot come back, and what cannot be saved is never deleted. */
 function canUndo({ from, to }: Change): boolean {
-  return from ? !from.gap : !to?.gap;
+  return from ? !from.gap : !to?.gap && !to?.foreign;
 }
+
+const parentOf = (path: string): string => path.slice(0, Math.max(0, path.lastIndexOf("/")));
 
 function foldersAbove(path: string): string[] {
   return [...path.matchAll(/\//g)].map(({ index }) => path.slice(0, index));
@@ -5779,21 +5865,14 @@ function chainOf({ owner }: State): string {
   return `refs/pi-loop/${owner.session}`;
 }
 
-/** A line that an 80-column screen wraps could not be pasted into a shell. */
 function gitCommands(state: State): Part {
-  const { firstCommit, bestCommit } = state;
-  if (!firstCommit) return undefined;
-  const [chain, wanted] = [chainOf(state), (bestCommit || firstCommit).slice(0, 10)];
-  return `/loop-branch makes a branch of the work. To see each round, and all changes:
+  const chain = chainOf(state);
+  return (
+    state.firstCommit &&
+    `/loop-branch makes a branch of the work. To see each round, and all changes:
   git log --stat ${chain}
-  git diff ${firstCommit.slice(0, 10)} ${chain}
-These overwrite and delete files, and lose any edits of yours since the last
-round, to bring back ${bestCommit ? "the best version" : "the files as they were at the start"}:
-  (cd "./$(git rev-parse --show-cdup)" &&
-    last=${chain} &&
-    git diff-tree -r -z --name-only --diff-filter=A ${wanted} $last |
-    xargs -0 rm -f -- &&
-    git restore --overlay --source=${wanted} :/)`;
+  git diff ${state.firstCommit.slice(0, 10)} ${chain}`
+  );
 }
 
 function uncoveredLine([path, why]: [string, string]): string {
@@ -5801,12 +5880,15 @@ function uncoveredLine([path, why]: [string, string]): string {
 }
 
 function gitEnding(state: State): Part[] {
-  const { options, row, uncovered } = state;
+  const { options, row, uncovered, bestCommit } = state;
   const unranked = options["keep-best"] && row?.files && !row.fate && !row.unguarded;
   return [
     row?.unguarded &&
       `Round ${row.round} could not be guarded, so its work may still be in the files, protected ones too.`,
     unranked && `The files are as round ${row.round} left them, which may not be the best version.`,
+    unranked &&
+      bestCommit &&
+      `To get a file of the best: git restore --source=${bestCommit.slice(0, 10)} :/FILE`,
     ...Object.entries(uncovered).map(uncoveredLine),
     heldNames(state) &&
       `HEAD or the index holds work that was taken back, in ${heldNames(state)}. The files are right: git add and commit them before you push, or use /loop-branch.`,
@@ -5836,6 +5918,7 @@ interface GitCall {
   cwd: string;
   env?: Record<string, string | undefined>;
   input?: string | Buffer;
+  index?: string; // Without one, a Repository uses the user's.
 }
 
 const LOOP_IDENTITY = Object.fromEntries(
@@ -5936,17 +6019,17 @@ class Repository {
     return Buffer.from(this.rootBytes + path, "latin1");
   }
 
-  /** Without an `index`, it is the user's. Git is told where it is, so that it never finds an outer repository. */
-  bytes(args: string[], { index, ...call }: Partial<GitCall> & { index?: string } = {}): Promise<Buffer> {
+  /** Git is told where it is, so that it never finds an outer repository. */
+  bytes(args: string[], { index, ...call }: Partial<GitCall> = {}): Promise<Buffer> {
     const env = { GIT_DIR: this.gitFolder, GIT_WORK_TREE: this.root, GIT_INDEX_FILE: index, ...call.env };
     return gitBytes(args, { cwd: this.root, ...call, env });
   }
 
-  async run(args: string[], call?: Partial<GitCall> & { index?: string }): Promise<string> {
+  async run(args: string[], call?: Partial<GitCall>): Promise<string> {
     return (await this.bytes(args, call)).toString("latin1");
   }
 
-  async line(args: string[], call?: Partial<GitCall> & { index?: string }): Promise<string> {
+  async line(args: string[], call?: Partial<GitCall>): Promise<string> {
     return (await this.run(args, call)).trim();
   }
 
@@ -5959,9 +6042,36 @@ class Repository {
     }
   }
 
-  /** Empty before the first commit. */
-  head(): Promise<string> {
-    return this.line(["rev-list", "-1", "--ignore-missing", "HEAD", "--"]);
+  succeeds(args: string[], call?: Partial<GitCall>): Promise<boolean> {
+    return this.bytes(args, call).then(Boolean, () => false);
+  }
+
+  async isSet(setting: string, usual: boolean): Promise<boolean> {
+    return (await this.line(["config", "--bool", "--default", `${usual}`, setting])) === "true";
+  }
+
+  /** Empty if there is none, as for HEAD before the first commit. */
+  commitOf(name: string, ...filters: string[]): Promise<string> {
+    return this.line(["rev-list", "-1", "--ignore-missing", ...filters, name, "--"]);
+  }
+
+  async descends(commit: string, ancestor: string): Promise<boolean> {
+    return !ancestor || this.succeeds(["merge-base", "--is-ancestor", ancestor, commit]);
+  }
+
+  /** The paths in which the files differ from a commit. A copy of the user's index spares reading most. */
+  differingFrom(commit: string): Promise<string[]> {
+    return this.withScratch(async (index) => {
+      this.copyIndex(index);
+      await this.run(["read-tree", ...(commit ? ["--reset", commit] : ["--empty"])], { index });
+      return fields(await this.run(["ls-files", "-zmo", "--exclude-standard"], { index })).toSorted();
+    });
+  }
+
+  /** Git distrusts entries that are as new as the index, so the copy keeps its time. */
+  copyIndex(to: string): void {
+    const index = join(this.gitFolder, "index");
+    if (isFile(index)) fs.cpSync(index, to, { preserveTimestamps: true, dereference: true });
   }
 
   /** The files of a tree or, without one, of an index. */
@@ -5973,18 +6083,17 @@ class Repository {
     return new Map(files.map(([, mode = "", id = "", path = ""]) => [path, { mode: fileMode(mode), id }]));
   }
 
-  async *contents(entries: Entry[]): AsyncGenerator<Buffer, void> {
+  async *contents<Blob extends Entry>(entries: Blob[]): AsyncGenerator<[Blob, Buffer], void> {
     for (let i = 0; i < entries.length; i += GIT.blobsAtOnce) {
-      const ids = entries.slice(i, i + GIT.blobsAtOnce).map(({ id }) => id);
-      const output = await this.bytes(["cat-file", "--batch=%(objectsize)"], {
-        input: `${ids.join("\n")}\n`,
-      });
+      const batch = entries.slice(i, i + GIT.blobsAtOnce);
+      const input = batch.map(({ id }) => `${id}\n`).join("");
+      const output = await this.bytes(["cat-file", "--batch=%(objectsize)"], { input });
       let at = 0;
-      for (const id of ids) {
+      for (const entry of batch) {
         const start = output.indexOf("\n", at) + 1;
         const size = Number(output.toString("latin1", at, start));
-        if (Number.isNaN(size)) throw new Error(`git has lost the object ${id}`);
-        yield output.subarray(start, start + size);
+        if (Number.isNaN(size)) throw new Error(`git has lost the object ${entry.id}`);
+        yield [entry, output.subarray(start, start + size)];
         at = start + size + 1;
       }
     }
@@ -6004,8 +6113,9 @@ class Repository {
     return this.line(["write-tree"], { index });
   }
 
-  /** The changes that pathspecs match, as read from the project directory. Only an index can say. */
-  async matching(changes: Change[], pathspecs: string[], anyId: string): Promise<Change[]> {
+  /** The changes that `git ls-files` selects with these arguments, in the project directory. */
+  async matching(changes: Change[], selection: string[]): Promise<Change[]> {
+    const anyId = changes.length > 0 && (await this.store(Buffer.alloc(0)));
     const indexed = (path: string): string => path.replace(/\/\.git$/, "/git");
     const matched = new Set<string>();
     for (const side of ["from", "to"] as const) {
@@ -6015,7 +6125,7 @@ class Repository {
       if (lines.length === 0) continue;
       const listing = await this.withScratch(async (index) => {
         await this.run(["update-index", "-z", "--index-info"], { index, input: records(lines) });
-        return this.run(["ls-files", "-z", "--full-name", "--", ...pathspecs], { index, cwd: this.ctx.cwd });
+        return this.run(["ls-files", "-z", "--full-name", ...selection], { index, cwd: this.ctx.cwd });
       });
       for (const path of fields(listing)) matched.add(path);
     }
@@ -6027,7 +6137,7 @@ class Repository {
     return this.withScratch(async (folder) => {
       fs.mkdirSync(folder);
       const files: string[] = [];
-      for await (const content of this.contents([ours, base, theirs])) {
+      for await (const [, content] of this.contents([ours, base, theirs])) {
         files.push(join(folder, `${files.length}`));
         fs.writeFileSync(files.at(-1) ?? "", content);
       }
@@ -6047,6 +6157,9 @@ function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined {
   }
 }
 
+const inodeOf = (path: fs.PathLike): number | undefined =>
+  (lstatOf(path) as Partial<fs.Stats> | undefined)?.ino;
+
 function whyUncovered(path: fs.PathLike, stat: fs.Stats, tracked: boolean): string | undefined {
   if (stat.isSymbolicLink()) return undefined;
   if (!stat.isFile()) return UNCOVERED.unreadable;
@@ -6064,37 +6177,54 @@ interface Origin {
   since: number;
   head: string;
   rules: string;
-  /** Those of the files in its first snapshot. */
-  inodes: number[];
+  inodes: number[]; // Those of the files in its first snapshot.
+  branch?: string; // Missing, like the next, in a round that an older release began.
+  ignored?: [path: string, inode?: number][]; // Files, and folders with a slash.
+}
+
+function nestedRules(lists: [path: string, text: string][]): string[] {
+  const outerFirst = lists.toSorted(([a], [b]) => a.length - b.length);
+  return outerFirst.flatMap(([path, text]) => rulesFromRoot(path.slice(0, -".gitignore".length), text));
 }
 
 /** Every rule that git ignores files by, in one list, the strongest last. */
 async function ignoreRules(repository: Repository): Promise<string> {
   const usual = join(process.env.XDG_CONFIG_HOME || join(homedir(), ".config"), "git/ignore");
+  const lists = ["-x", "!.gitignore", "--", ":(glob)**/.gitignore"];
   const [global, local, listing] = await Promise.all([
     repository.line(["config", "--path", "--default", usual, "core.excludesFile"]),
     repository.line(["rev-parse", "--git-path", "info/exclude"]),
-    repository.run([
-      "ls-files",
-      "-zco",
-      "--exclude-standard",
-      "-x",
-      "!.gitignore",
-      "--",
-      ":(glob)**/.gitignore",
-    ]),
+    repository.run(["ls-files", "-zco", "--exclude-standard", ...lists]),
   ]);
   const read = (path: string): string =>
     peek(resolve(repository.root, fromBytes(path)), "start", GIT.largestUntracked).toString("latin1");
-  const nested = fields(listing)
-    .toSorted((a, b) => a.length - b.length)
-    .flatMap((path) => rulesFromRoot(path.slice(0, -".gitignore".length), read(path)));
-  return [
-    ...[global, local].flatMap((path) => rulesFromRoot("", read(path))),
-    ...nested,
-    HALF_WRITTEN,
-    "",
-  ].join("\n");
+  const outer = [global, local].flatMap((path) => rulesFromRoot("", read(path)));
+  const nested = nestedRules(fields(listing).map((path) => [path, read(path)]));
+  return [...outer, ...nested, HALF_WRITTEN, ""].join("\n");
+}
+
+/** The ignored files and folders that are no longer where they were as the round began. */
+function movedIgnored(repository: Repository, { ignored = [] }: Origin): string[] {
+  return ignored.flatMap(([path, inode]) => (inodeOf(repository.at(path)) === inode ? [] : path));
+}
+
+/** Whether a file may have left a folder, or one below it, since a time. Nobody keeps their own files in packages. */
+function mayHaveLost(folder: string, since: number): boolean {
+  if (REBUILT.test(basename(folder))) return false;
+  try {
+    if (fs.lstatSync(folder).mtimeMs > since) return true;
+    const children = fs.readdirSync(folder, { withFileTypes: true });
+    return children.some((child) => child.isDirectory() && mayHaveLost(join(folder, child.name), since));
+  } catch {
+    return true;
+  }
+}
+
+/** Whether a time of birth says when a file was made. On macOS and Windows, a copy may have that of its source. */
+function keepsBirths(probe: string): boolean {
+  fs.writeFileSync(probe, "");
+  fs.utimesSync(probe, new Date("2001"), new Date("2001"));
+  return process.platform !== "win32" && fs.lstatSync(probe).birthtimeMs > Date.parse("2002");
 }
 
 /** A file as it was when it was last hashed. */
@@ -6116,7 +6246,10 @@ class Scan {
   private readonly began = Date.now();
   private readonly folders = new Map([["", true]]);
   private readonly fresh: string[] = [];
+  private readonly names = new Map<string, Set<string>>();
   private inodes?: Set<number>;
+  private ignoredMoved?: boolean;
+  private trustsBirths?: boolean;
 
   constructor(repository: Repository, known: Map<string, Hashed>, origin: Origin, start?: Entries) {
     this.repository = repository;
@@ -6135,8 +6268,16 @@ class Scan {
       repository.run(["ls-files", "-zo", "-X", rules], { index: repository.own("none") }),
       repository.run(["ls-files", "-z"]),
     ]);
-    const tracked = new Set(fields(indexed));
-    const paths = new Set([...tracked, ...fields(listed), ...(this.start?.keys() ?? [])]);
+    const [tracked, paths] = [new Set(fields(indexed)), new Set(fields(listed))];
+    // These may be ignored, or gone.
+    for (const path of [...tracked, ...(this.start?.keys() ?? [])])
+      if (
+        !paths.has(path) &&
+        !this.isPrivate(path) &&
+        this.addFolder(parentOf(path)) &&
+        this.isSpelledSo(path)
+      )
+        paths.add(path);
     let count = 0;
     for (const path of paths) {
       if (++count % GIT.filesPerTick === 0) await nextTick();
@@ -6153,30 +6294,27 @@ class Scan {
   private addFolder(path: string): boolean {
     const known = this.folders.get(path);
     if (known !== undefined) return known;
-    const stat = this.addParent(path) && lstatOf(this.repository.at(path));
-    const real = typeof stat === "object" && stat.isDirectory();
+    const stat = this.addFolder(parentOf(path)) && lstatOf(this.repository.at(path));
+    const real = typeof stat === "object" && stat.isDirectory() && this.isSpelledSo(path);
     if (real) this.entries.set(path, { mode: stat.mode, id: "" });
     this.folders.set(path, real);
     return real;
   }
 
-  private addParent(path: string): boolean {
-    return this.addFolder(path.slice(0, Math.max(0, path.lastIndexOf("/"))));
-  }
-
   private add(path: string, tracked: boolean): void {
     const file = this.repository.at(path);
-    const stat = this.addParent(path) && lstatOf(file);
+    const stat = this.addFolder(parentOf(path)) && lstatOf(file);
     if (!stat) return;
     if (stat === "unreadable")
       return void this.entries.set(path, { mode: 0, id: stat, gap: UNCOVERED.unreadable });
     if (stat.isDirectory()) return void this.addFolder(path);
     const known = this.known.get(path);
     if (known && !known.racy && isUntouched(known.stat, stat)) return this.keep(path, known);
-    const foreign = this.isForeign(stat);
+    const source = this.sourceOf(stat);
+    const foreign = source !== undefined;
     const gap =
       whyUncovered(file, stat, tracked) ??
-      (foreign && !this.start?.has(path) ? UNCOVERED.foreign : undefined);
+      (source === "ignored" && !this.start?.has(path) ? UNCOVERED.foreign : undefined);
     if (gap) return void this.entries.set(path, { mode: stat.mode, id: `${stat.size} ${stat.mtimeMs}`, gap });
     const entry = { mode: stat.isSymbolicLink() ? S_IFLNK : stat.mode, id: "", foreign };
     this.keep(path, { stat, entry, racy: foreign || stat.ctimeMs > this.began - GIT.racyMs });
@@ -6188,10 +6326,30 @@ class Scan {
     this.entries.set(path, hashed.entry);
   }
 
-  /** Where the file system keeps no time of birth, that of the last write stands in. */
-  private isForeign({ birthtimeMs, mtimeMs, ino }: fs.Stats): boolean {
-    if (!this.start || (birthtimeMs || mtimeMs) > this.origin.since) return false;
-    return !(this.inodes ??= new Set(this.origin.inodes)).has(ino);
+  /** Where a file has been moved in from. One that looks older than the round may also be the round's copy. */
+  private sourceOf({ birthtimeMs, mtimeMs, ino }: fs.Stats): "ignored" | "outside" | undefined {
+    const { repository, origin } = this;
+    // A file system that counts in whole seconds dates a new file back.
+    const born = birthtimeMs || mtimeMs + (mtimeMs % 1000 ? 0 : GIT.racyMs);
+    if (!this.start || born > origin.since) return undefined;
+    if ((this.inodes ??= new Set(origin.inodes)).has(ino)) return undefined;
+    const hasLost = ([path]: [string, number?]): boolean =>
+      path.endsWith("/") && mayHaveLost(join(repository.root, fromBytes(path)), origin.since);
+    this.ignoredMoved ??=
+      movedIgnored(repository, origin).length > 0 || (origin.ignored?.some(hasLost) ?? true);
+    if (this.ignoredMoved) return "ignored";
+    this.trustsBirths ??= keepsBirths(repository.own("probe"));
+    return this.trustsBirths ? "outside" : undefined;
+  }
+
+  /** A file system that ignores case also finds a file under its name from before a rename. */
+  private isSpelledSo(path: string): boolean {
+    const folder = parentOf(path);
+    const normal = (name: string): string => fromBytes(name).normalize();
+    if (!this.names.has(folder))
+      this.names.set(folder, new Set(this.children(folder)?.map(({ name }) => normal(name))));
+    const names = this.names.get(folder);
+    return !names?.size || names.has(normal(posix.basename(path)));
   }
 
   private async addRepository(path: string): Promise<void> {
@@ -6238,10 +6396,8 @@ class Scan {
       else files.push([path, entry]);
     }
     if (files.length === 0) return;
-    const quoted = files.map(([path]) => `"${path.replace(/["\\]/g, "\\$&").replaceAll("\n", "\\n")}"\n`);
-    const output = await repository.run(["hash-object", "-w", "--no-filters", "--stdin-paths"], {
-      input: quoted.join(""),
-    });
+    const input = files.map(([path]) => `${gitQuoted(path)}\n`).join("");
+    const output = await repository.run(["hash-object", "-w", "--no-filters", "--stdin-paths"], { input });
     const ids = output.split("\n");
     for (const [i, [, entry]] of files.entries()) entry.id = ids[i] ?? "";
   }
@@ -6298,8 +6454,7 @@ class Snapshots {
     for (const name of fs.readdirSync(repository.folder))
       if (name !== "index") fs.rmSync(repository.own(name));
     fs.writeFileSync(repository.own("origin"), JSON.stringify(origin));
-    const index = join(repository.gitFolder, "index");
-    if (isFile(index)) fs.copyFileSync(index, repository.own("staged"));
+    repository.copyIndex(repository.own("staged"));
     return this.save(entries);
   }
 
@@ -6377,15 +6532,25 @@ class Snapshots {
   }
 
   private async originNow(since: number): Promise<Origin> {
-    const [head, rules] = await Promise.all([this.repository.head(), ignoreRules(this.repository)]);
-    return { since, head, rules, inodes: [] };
+    const { repository } = this;
+    const [head, branch, rules, listing] = await Promise.all([
+      repository.commitOf("HEAD"),
+      repository.line(["branch", "--show-current"]),
+      ignoreRules(repository),
+      repository.run(["ls-files", "-zoi", "--exclude-standard", "--directory"]),
+    ]);
+    const ignored: Origin["ignored"] = fields(listing).map((path) => [path, inodeOf(repository.at(path))]);
+    return { since, head, branch, rules, ignored, inodes: [] };
   }
 
   /** A round that an older release began has no origin. Its session is older than it, at least. */
-  private async originOf(): Promise<Origin> {
+  async originOf(): Promise<Origin> {
     const { folder, ctx } = this.repository;
     const opened = Date.parse(ctx.sessionManager.getHeader()?.timestamp ?? "") || 0;
-    return (this.origin ??= readJson<Origin>(join(folder, "origin")) ?? (await this.originNow(opened)));
+    return (this.origin ??= readJson<Origin>(join(folder, "origin")) ?? {
+      ...(await this.originNow(opened)),
+      ignored: undefined,
+    });
   }
 
   /** A file may vanish between being listed and being read, so one failure is not yet a fault. */
@@ -6452,6 +6617,13 @@ function clearAway(repository: Repository, { path, from, to }: Change): string |
   return undefined;
 }
 
+/** Where case is ignored, a renamed folder that ignored files have kept in place still answers to its old name. */
+function respell(folder: string): void {
+  const [names, wanted] = [fs.readdirSync(dirname(folder)), basename(folder)];
+  const actual = names.find((name) => name.toLowerCase() === wanted.toLowerCase());
+  if (actual && !names.includes(wanted)) fs.renameSync(join(dirname(folder), actual), folder);
+}
+
 /** A crash or a full disk leaves the old file or the new one, and never a part. */
 function replaceFile(repository: Repository, path: string, entry: Entry, content: Buffer): void {
   const draft = repository.at(posix.join(posix.dirname(path), HALF_WRITTEN));
@@ -6487,17 +6659,15 @@ async function revert(
     const name = clearAway(repository, change);
     if (name) moved[name] = `it stood in the place of ${fromBytes(change.path)}, and was moved here`;
   }
-  for (const { path, from } of changes) {
+  for (const { path, from, to } of changes) {
     if (!from || !isFolder(from)) continue;
+    if (!to && lstatOf(repository.at(path))) respell(join(repository.root, fromBytes(path)));
     fs.mkdirSync(repository.at(path), { recursive: true });
     modes.set(path, from.mode);
   }
-  const files = changes.flatMap(({ path, from }) => (isBlob(from) ? { path, from } : []));
-  let i = 0;
-  for await (const content of repository.contents(files.map(({ from }) => from))) {
-    const { path, from } = files[i++] as (typeof files)[number];
-    replaceFile(repository, path, from, content);
-  }
+  const files = changes.flatMap(({ path, from }) => (isBlob(from) ? { path, ...from } : []));
+  for await (const [file, content] of repository.contents(files))
+    replaceFile(repository, file.path, file, content);
   for (const path of [...modes.keys()].toSorted().toReversed()) {
     const stat = lstatOf(repository.at(path));
     if (typeof stat === "object" && stat.isDirectory())
@@ -6517,38 +6687,40 @@ class Chain {
   }
 
   async tip(): Promise<{ commit: string; tree: string; subject: string } | undefined> {
-    const line = await this.repository.line([
-      "for-each-ref",
-      "--format=%(objectname) %(tree) %(subject)",
-      this.ref,
-    ]);
+    const format = "--format=%(objectname) %(tree) %(subject)";
+    const line = await this.repository.line(["for-each-ref", format, this.ref]);
     const [commit = "", tree = "", ...words] = line.split(" ");
     return commit ? { commit, tree, subject: words.join(" ") } : undefined;
   }
 
-  /** Adds a tree unless it is there last, and gives the chain's end. The first commit notes where HEAD was. */
-  async add({ tree }: Snapshot, message: string): Promise<string> {
+  /** Adds a tree unless it is there last, and gives the chain's end. `movedTo` is where the user has put HEAD. */
+  async add({ tree }: Snapshot, message: string, movedTo?: string): Promise<string> {
     const { repository } = this;
     const tip = await this.tip();
-    if (tip?.tree === tree) return tip.commit;
-    const input = toBytes(
-      tip ? `${message}\n` : `${message}\n\nHead: ${(await repository.head()) || "none"}\n`,
-    );
-    const parent = tip ? ["-p", tip.commit] : [];
-    const commit = await repository.line(["commit-tree", "--no-gpg-sign", ...parent, tree], {
-      input,
+    if (tip?.tree === tree && !movedTo) return tip.commit;
+    const head = tip ? movedTo : (await repository.commitOf("HEAD")) || "none";
+    const call = {
+      input: toBytes(`${joined("\n\n", message, head && `Head: ${head}`)}\n`),
       env: LOOP_IDENTITY,
-    });
+    };
+    const parent = tip ? ["-p", tip.commit] : [];
+    const commit = await repository.line(["commit-tree", "--no-gpg-sign", ...parent, tree], call);
     await repository.run(["update-ref", this.ref, commit, tip?.commit ?? ""], { env: LOOP_IDENTITY });
     return commit;
+  }
+
+  /** What has changed since the last snapshot that worked counts as the work of a round that had none. */
+  async addLate(snapshot: Snapshot, round: number): Promise<void> {
+    const tip = await this.tip();
+    if (tip && !tip.subject.startsWith(`Round ${round}:`))
+      await this.add(snapshot, `Round ${round}: (no report)\n\n${SAVED_LATE}`);
   }
 
   /** Keeps a tree that has no commit yet from `git gc`, or lets it go. */
   async pin(snapshot?: Snapshot): Promise<void> {
     const ref = this.ref.replace("pi-loop", "pi-loop-open");
-    await this.repository.run(["update-ref", ...(snapshot ? [ref, snapshot.tree] : ["-d", ref])], {
-      env: LOOP_IDENTITY,
-    });
+    const change = snapshot ? [ref, snapshot.tree] : ["-d", ref];
+    await this.repository.run(["update-ref", ...change], { env: LOOP_IDENTITY });
   }
 }
 
@@ -6599,14 +6771,19 @@ class RoundFiles {
   }
 
   async begin(): Promise<void> {
-    const { options, open, tree, outcome, iteration, best, firstCommit, bestCommit } = this.state;
+    const { options, open, tree, outcome, iteration, best, firstCommit, bestCommit, unsaved } = this.state;
     const retried = open && tree && (await this.resume(false));
     const start = retried ? retried.start : await this.snapshots.begin();
     // A round that is to be taken up again stays closed until its instruction goes out.
     if (!retried) this.patch.tree = outcome ? { start: start.name, end: start.name } : { start: start.name };
-    const commit = await this.chain.add(start, `Before ${this.round}`);
+    if (unsaved && unsaved <= iteration) await this.chain.addLate(start, unsaved);
+    const head = retried ? this.state.head : (await this.snapshots.originOf()).head || "none";
+    const moved = this.state.head && this.state.head !== head && !unsaved;
+    const commit = await this.chain.add(start, `Before ${this.round}`, moved ? head : undefined);
     const isBest = options["keep-best"] || (!open && best?.round === iteration && !bestCommit);
     Object.assign(this.patch, {
+      head,
+      unsaved: 0,
       firstCommit: firstCommit || commit,
       bestCommit: isBest ? commit : best ? bestCommit : "",
     });
@@ -6684,7 +6861,8 @@ class RoundFiles {
     if (!repeated) await this.chain.add(start, `Before ${this.round}`);
     const report = reportOf(this.loop.store.rounds(1)[0]);
     const commit = await this.chain.add(end, roundMessage(this.state, report));
-    await this.chain.pin();
+    const [head] = await Promise.all([this.repository.commitOf("HEAD"), this.chain.pin()]);
+    this.patch.head = head || "none";
     if (Object.keys(this.state.strays).length > 0)
       this.patch.strays = stillHeld(this.state.strays, await this.held(), end);
     Object.assign(this.patch.found, { committed: true, commit });
@@ -6708,9 +6886,27 @@ class RoundFiles {
     Object.assign(this.patch.found, {
       takenBack: true,
       intact: undone.length === 0 || undefined,
-      left: namesOf(left) || undefined,
+      left: joined(", ", namesOf(left), ...(await this.otherTraces(changes))) || undefined,
     });
     if (undone.length > 0) await this.report(undone, after);
+  }
+
+  /** Names what a take-back leaves besides files: ignored ones in a folder that was moved, and another branch. */
+  private async otherTraces(changes: Change[]): Promise<string[]> {
+    const origin = await this.snapshots.originOf();
+    const traces: Record<string, string> = {};
+    const moved = listed(movedIgnored(this.repository, origin).map(fromBytes));
+    for (const { path, from, to } of moved ? changes : []) {
+      if (!from && isFolder(to) && lstatOf(this.repository.at(path)))
+        traces[`${path}/`] = `it holds ignored files, and these are missing: ${moved}`;
+    }
+    const branch = await this.repository.line(["branch", "--show-current"]);
+    const [now, before] = [branch, origin.branch ?? branch].map((name) => name || "a detached HEAD");
+    if (now !== before)
+      traces[`the switch to ${now}`] =
+        `${this.round} left the checkout there, and began on ${fromBytes(before ?? "")}`;
+    this.name(traces);
+    return Object.keys(traces).map(fromBytes);
   }
 
   private async trees(): Promise<[start: Snapshot, end: Snapshot]> {
@@ -6738,7 +6934,7 @@ class RoundFiles {
   private async protect(start: Snapshot, end: Snapshot): Promise<Snapshot> {
     const { options, iteration, found } = this.state;
     const all = options.protect ? this.snapshots.changes(start, end) : [];
-    const files = await this.repository.matching(all, splitWords(options.protect ?? ""), end.tree);
+    const files = await this.repository.matching(all, ["--", ...splitWords(options.protect ?? "")]);
     if (files.length === 0) return end;
     // The files may have changed since, if an earlier try has failed.
     const now = await this.snapshots.take(start);
@@ -6751,10 +6947,8 @@ class RoundFiles {
       `Before ${this.round}'s protected paths were put back`,
     );
     const stuck = changes.filter((change) => !canUndo(change));
-    if (stuck.length > 0)
-      throw new Error(
-        `${namesOf(stuck)} is protected and cannot be put back: ${(stuck[0]?.to ?? stuck[0]?.from)?.gap}.`,
-      );
+    const why = stuck[0]?.to?.gap ?? stuck[0]?.from?.gap ?? "it was moved here from elsewhere";
+    if (stuck.length > 0) throw new Error(`${namesOf(stuck)} is protected and cannot be put back: ${why}.`);
     await this.keep(start, after);
     await this.findHeld(files, after);
     this.patch.found.putBack = joined(", ", found.putBack, namesOf(files));
@@ -6782,7 +6976,10 @@ class RoundFiles {
   }
 
   private async held(): Promise<Entries[]> {
-    return [await this.repository.files(await this.repository.head()), await this.repository.files()];
+    return [
+      await this.repository.files(await this.repository.commitOf("HEAD")),
+      await this.repository.files(),
+    ];
   }
 
   /** Finds which of the undone versions HEAD or the index has taken up. Gives the index as the round began. */
@@ -6883,7 +7080,7 @@ function walk(cwd: string): string[] {
     try {
       for (const entry of fs.readdirSync(join(cwd, folder), { withFileTypes: true })) {
         if (!entry.isDirectory()) files.push(toBytes(folder + entry.name));
-        else if (!/^(?:\.|node_modules$|__pycache__$)/.test(entry.name))
+        else if (!entry.name.startsWith(".") && !REBUILT.test(entry.name))
           folders.push(`${folder}${entry.name}/`);
       }
     } catch {
@@ -6940,7 +7137,7 @@ class WorkingTree extends LoopPart {
       const { display } = this.loop;
       const text = `The snapshot failed, so rounds are not saved until it works again: ${oneLine(Ai.formatThrownValue(error))}`;
       if (display.isNews("git", true)) display.warn(text);
-      return { tree: null };
+      return { tree: null, unsaved: state.iteration + (state.open ? 0 : 1) };
     }
   }
 
@@ -6975,129 +7172,173 @@ class WorkingTree extends LoopPart {
 
 // The branch
 
-/** A round in the chain, and the commit that holds the files as it began. */
+/** A round that was not taken back. `at` is its place in the chain. */
 interface ChainRound {
+  at: number;
   commit: string;
-  before: string;
-  round: string;
-  subject: string;
+  title: string;
   facts: string[];
   report: string;
+  changes: Change[];
 }
 
-/** The commit that HEAD was on before the first round, and the rounds that were kept. */
-async function readChain(repository: Repository, ref: string): Promise<{ base: string; kept: ChainRound[] }> {
-  const log = await repository.bytes([
-    "log",
-    "-z",
-    "--reverse",
-    "--no-show-signature",
-    "--format=%H %ct%n%B",
-    ref,
-    "--",
-  ]);
-  const rounds: ChainRound[] = [];
-  let [before, base] = ["", undefined as string | undefined];
-  for (const text of fields(log.toString())) {
+interface History {
+  commits: string[];
+  rounds: ChainRound[];
+  files: Entries; // As the loop left them.
+  base: { commit: string; at: number }; // Where the user last put HEAD, and when in the chain.
+}
+
+async function readChain(repository: Repository, ref: string): Promise<History> {
+  const format = "--format=%H %ct%n%B";
+  const log = await repository.bytes(["log", "-z", "--reverse", "--no-show-signature", format, ref, "--"]);
+  const [commits, rounds, pairs] = [[] as string[], [] as ChainRound[], [] as string[]];
+  let [before, last, base] = ["", "", undefined as History["base"] | undefined];
+  for (const [at, text] of fields(log.toString()).entries()) {
     const [, commit = "", time, title = "", body = ""] = /^(\w+) (\d+)\n(.*)\s*([^]*)/.exec(text) ?? [];
-    // An older chain does not say where HEAD was.
-    base ??=
-      /^Head: (\w+)/m.exec(body)?.[1] ??
-      (await repository.line([
-        "rev-list",
-        "-1",
-        "--first-parent",
-        "--ignore-missing",
-        `--before=${time}`,
-        "HEAD",
-        "--",
-      ]));
-    const [, round, subject = ""] = /^Round (\d+): (.*)/.exec(title) ?? [];
     const [facts = "", ...report] = body.trim().split("\n\n");
-    if (round)
-      rounds.push({ commit, before, round, subject, facts: facts.split("\n"), report: report.join("\n\n") });
+    const head = /^Head: (\w+)$/.exec(facts)?.[1];
+    if (head) base = { commit: head.replace("none", ""), at };
+    // An older chain does not say where HEAD was.
+    base ??= { commit: await repository.commitOf("HEAD", "--first-parent", `--before=${time}`), at };
+    const passing = /^Before round \S+ \w/.test(title) || /taken back$/i.test(facts);
+    if (!passing && title.startsWith("Round ")) {
+      rounds.push({ at, commit, title, facts: facts.split("\n"), report: report.join("\n\n"), changes: [] });
+      pairs.push(`${commit} ${before}\n`);
+    }
+    if (!passing) last = commit;
     if (!title.endsWith("were put back")) before = commit;
+    commits.push(commit);
   }
-  // Work that a stop left unranked belongs to the branch once a kept round has built on it.
-  const last = rounds.findLastIndex(({ facts }) => facts.includes("Kept"));
-  const kept = rounds.filter(
-    ({ facts }, i) => !/taken back$/i.test(facts.at(-1) ?? "") && (facts.at(-1) !== "Not kept" || i < last),
+  const diffs = await repository.run(["diff-tree", "-r", "-z", "--always", "--stdin"], {
+    input: pairs.join(""),
+  });
+  const entry = (mode = "", id = "") => (Number(mode) ? { mode: fileMode(mode), id } : undefined);
+  let i = -1;
+  for (const [, from, to, fromId, toId, path] of diffs.matchAll(
+    /(?:\w+|:(\d+) (\d+) (\w+) (\w+) \w\0([^\0]+))\0/g,
+  )) {
+    if (path) rounds[i]?.changes.push({ path, from: entry(from, fromId), to: entry(to, toId) });
+    else i++;
+  }
+  return { commits, rounds, files: await repository.files(last), base: base ?? { commit: "", at: 0 } };
+}
+
+/** Gives what `git add` would make of each version. Git is asked only where it may change something. */
+async function cleaner(
+  repository: Repository,
+  changes: Change[],
+): Promise<(path: string, entry?: Entry, held?: Entry) => Entry | undefined> {
+  const all = changes.flatMap(({ path, from, to }) =>
+    [from, to].flatMap((entry) => (entry && !isLink(entry) ? { path, ...entry } : [])),
   );
-  return { base: base === "none" ? "" : (base ?? ""), kept };
+  const versions = [...new Map(all.map((version) => [version.id + version.path, version])).values()];
+  const input = records(versions.map(({ path }) => path));
+  const attributes = await repository.run(
+    ["check-attr", "-z", "--stdin", "filter", "ident", "working-tree-encoding"],
+    { input },
+  );
+  const rows = [...attributes.matchAll(/([^\0]+)\0[^\0]+\0([^\0]*)\0/g)];
+  const filtered = new Set(rows.flatMap(([, path, value]) => (value === "unspecified" ? [] : path)));
+  const ids = new Map<string, string>();
+  for await (const [{ id, path }, content] of repository.contents(versions)) {
+    if (!filtered.has(path) && !content.includes("\r")) continue;
+    ids.set(
+      id + path,
+      await repository.line(["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"], {
+        input: content,
+      }),
+    );
+  }
+  const trustsModes = await repository.isSet("core.fileMode", true);
+  return (path, entry, held) => {
+    if (!entry || isLink(entry)) return entry;
+    const usual = held && !isLink(held) ? held.mode : fileMode("100644");
+    return { id: ids.get(entry.id + path) ?? entry.id, mode: trustsModes ? entry.mode : usual };
+  };
+}
+
+/** The new paths that git ignores here, or would by the .gitignore files of `tip`. One in the index is wanted. */
+async function ignoredAmong(repository: Repository, news: Change[], tip: Entries): Promise<string[]> {
+  const lists = [...tip].flatMap(([path, entry]) =>
+    /(?:^|\/)\.gitignore$/.test(path) ? { path, ...entry } : [],
+  );
+  const own: [string, string][] = [];
+  for await (const [{ path }, content] of repository.contents(lists))
+    own.push([path, content.toString("latin1")]);
+  const [tracked, ignored] = [await repository.files(), new Set<string>()];
+  for (const rules of [await ignoreRules(repository), nestedRules(own).join("\n")]) {
+    await repository.withScratch(async (file) => {
+      fs.writeFileSync(file, rules, "latin1");
+      for (const { path } of await repository.matching(news, ["-ci", "-X", file, "--", ":/"]))
+        ignored.add(path);
+    });
+  }
+  return [...ignored].filter((path) => !tracked.has(path));
+}
+
+/** The commits of a branch. `mixed` paths hold more than the rounds' work, and `ignored` ones stay out. */
+interface Outline {
+  commits: ChainRound[];
+  mixed: string[];
+  ignored: string[];
+}
+
+/**
+ * Each path that a round has changed ends as it is in the last snapshot. Its changes count from the last
+ * time that the user made it equal to `start`, by discarding the work or by committing it.
+ */
+async function outline(
+  repository: Repository,
+  history: History,
+  start: string,
+  after = -1,
+): Promise<Outline> {
+  const [held, rounds] = [await repository.files(start), history.rounds.filter(({ at }) => at > after)];
+  const changes = rounds.flatMap((round) => round.changes.map((change) => ({ ...change, round })));
+  const byPath = Map.groupBy(changes, ({ path }) => path);
+  if (!held.has(repository.progress)) byPath.delete(repository.progress);
+  const ends = [...byPath].map(([path, [first]]) => {
+    const to = history.files.get(path);
+    return { path, to, from: to ? undefined : (first?.to ?? first?.from) };
+  });
+  const tip = new Map([...held].filter(([path]) => !byPath.has(path)));
+  for (const { path, to } of ends) if (to) tip.set(path, to);
+  const ignored = await ignoredAmong(
+    repository,
+    ends.filter(({ path }) => !held.has(path)),
+    tip,
+  );
+  for (const path of ignored) byPath.delete(path);
+
+  const clean = await cleaner(repository, [...changes, ...ends]);
+  const [commits, mixed] = [new Map(rounds.map((round) => [round, [] as Change[]])), new Set<string>()];
+  for (const [path, steps] of byPath) {
+    let from = held.get(path);
+    const isStart = (entry?: Entry): boolean => isSame(entry, from) || isSame(clean(path, entry, from), from);
+    const afterStep = (i: number): Entry | undefined =>
+      steps[i + 1] ? steps[i + 1]?.from : history.files.get(path);
+    const undone = steps.findLastIndex(
+      ({ to, round }, i) =>
+        isStart(afterStep(i)) && (!isSame(to, afterStep(i)) || round.at < history.base.at),
+    );
+    for (const [i, step] of steps.entries()) {
+      if (i <= undone) continue;
+      const foreign = (i === undone + 1 && !isStart(step.from)) || !isSame(step.to, afterStep(i));
+      if (foreign || step.round.facts.includes(SAVED_LATE)) mixed.add(path);
+      const to = clean(path, steps[i + 1] ? step.to : afterStep(i), from);
+      if (!isSame(from, to)) commits.get(step.round)?.push({ path, from, to });
+      from = to;
+    }
+  }
+  const filled = [...commits].flatMap(([round, own]) => (own.length > 0 ? { ...round, changes: own } : []));
+  return { commits: filled, mixed: [...mixed], ignored };
 }
 
 const TRAILER = "Pi-Loop-Checkpoint";
 
-/** Builds ordinary commits from the chain's, in an index of its own. */
-class Branch {
-  /** Files that held uncommitted work when a round changed them. */
-  readonly mixed: string[] = [];
-  private readonly repository: Repository;
-  private readonly index: string;
-
-  constructor(repository: Repository, index: string) {
-    this.repository = repository;
-    this.index = index;
-  }
-
-  async extend(from: string, rounds: ChainRound[]): Promise<{ tip: string; count: number }> {
-    const { repository, index } = this;
-    await repository.run(["read-tree", from || "--empty"], { index });
-    const named = await repository
-      .run(["var", "GIT_COMMITTER_IDENT"], { env: STRICT_IDENTITY })
-      .catch(() => "");
-    let [tip, count] = [from, 0];
-    for (const round of rounds) {
-      const changes = await this.changesOf(round);
-      if (changes.length === 0) continue;
-      const tree = await repository.writeTree(index, changes);
-      const call = { input: toBytes(branchMessage(round, changes)), env: named ? {} : LOOP_IDENTITY };
-      tip = await repository.line(["commit-tree", ...(tip ? ["-p", tip] : []), tree], call);
-      count++;
-    }
-    return { tip, count };
-  }
-
-  /** A round's changes as `git add` would take them, against what the branch holds so far. */
-  private async changesOf({ before, commit }: ChainRound): Promise<Change[]> {
-    const { repository, index } = this;
-    const raw = differences(await repository.files(before), await repository.files(commit));
-    const held = await repository.files(undefined, index);
-    const input = records(raw.map(({ path }) => `./${path}`));
-    const ignored = fields(
-      await repository.run(["check-ignore", "-z", "--stdin", "--no-index"], { input }).catch(() => ""),
-    );
-    const trustsModes =
-      (await repository.line(["config", "--bool", "--default", "true", "core.fileMode"])) === "true";
-    const changes: Change[] = [];
-    for (const change of raw) {
-      const { path } = change;
-      const from = held.get(path);
-      if (!from && (path === repository.progress || ignored.includes(`./${path}`))) continue;
-      const [began, to] = [await this.cleaned(path, change.from), await this.cleaned(path, change.to)];
-      if (to && !isLink(to) && !trustsModes) to.mode = from && !isLink(from) ? from.mode : fileMode("100644");
-      if (began?.id !== from?.id && change.from?.id !== from?.id) this.mixed.push(fromBytes(path));
-      if (!isSame(from, to)) changes.push({ path, from, to });
-    }
-    return changes;
-  }
-
-  private async cleaned(path: string, entry?: Entry): Promise<Entry | undefined> {
-    if (!entry || isLink(entry)) return entry;
-    const input = await this.repository.bytes(["cat-file", "blob", entry.id]);
-    const id = await this.repository.line(["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"], {
-      input,
-    });
-    return { mode: entry.mode, id };
-  }
-}
-
-/** Git then fails where it would have made up a name from the machine's. */
-const STRICT_IDENTITY = {
-  GIT_CONFIG_PARAMETERS: joined(" ", process.env.GIT_CONFIG_PARAMETERS, "'user.useConfigOnly=true'"),
-};
-
-function branchMessage({ commit, round, subject, facts, report }: ChainRound, changes: Change[]): string {
+function branchMessage({ commit, title, facts, report, changes }: ChainRound): string {
+  const [, round, subject = ""] = /^Round (\d+): (.*)/.exec(title) ?? [];
   const says = subject !== "(no report)" && saysSomething(subject);
   const results = facts.filter((fact) => !/kept$/i.test(fact));
   return joined(
@@ -7109,75 +7350,184 @@ function branchMessage({ commit, round, subject, facts, report }: ChainRound, ch
   );
 }
 
-/** The rounds that a branch still lacks. Only one that holds nothing but this loop's commits may move. */
-async function lacking(
+/** Git then fails where it would have made up a name from the machine's. */
+const STRICT_IDENTITY = {
+  GIT_CONFIG_PARAMETERS: joined(" ", process.env.GIT_CONFIG_PARAMETERS, "'user.useConfigOnly=true'"),
+};
+
+/** One process writes all commits. It signs none, and moves a branch only forwards. */
+async function writeCommits(
+  repository: Repository,
+  name: string,
+  start: string,
+  commits: ChainRound[],
+): Promise<void> {
+  const identity = (role: string): Promise<string> => {
+    const args = ["var", `GIT_${role}_IDENT`];
+    return repository
+      .line(args, { env: STRICT_IDENTITY })
+      .catch(() => repository.line(args, { env: LOOP_IDENTITY }));
+  };
+  const people = `author ${await identity("AUTHOR")}\ncommitter ${await identity("COMMITTER")}`;
+  const stream = commits.flatMap((round, i) => {
+    const message = toBytes(branchMessage(round));
+    return [
+      `commit refs/heads/${toBytes(name)}\n${people}\ndata ${message.length}\n${message}`,
+      ...(i === 0 && start ? [`from ${start}`] : []),
+      ...round.changes.flatMap(({ path, to }) => (to ? [] : `D ${gitQuoted(path)}`)),
+      ...round.changes.flatMap(({ path, to }) => (to ? `M ${gitMode(to)} ${to.id} ${gitQuoted(path)}` : [])),
+    ];
+  });
+  await repository.run(["fast-import", "--quiet", "--done"], { input: `${stream.join("\n")}\ndone\n` });
+}
+
+/** The commit that a branch is at, if it exists, and the place in the chain that it has reached. */
+async function admitBranch(
+  repository: Repository,
+  name: string,
+  { commits }: History,
+): Promise<{ old: string; reached?: number }> {
+  const valid = await repository.line(["check-ref-format", "--branch", name]).catch(() => "");
+  if (valid !== toBytes(name)) throw new Refusal(`"${clip(name, 40)}" is not a valid name for a branch.`);
+  const stays = (why: string) =>
+    new Refusal(`The branch ${name} ${why}, so it stays as it is. Choose another name.`);
+  const worktrees = await repository.run(["worktree", "list", "--porcelain"]);
+  if (worktrees.includes(`\nbranch refs/heads/${valid}\n`)) throw stays("is checked out");
+  const old = await repository.commitOf(`refs/heads/${name}`);
+  if (!old) return { old };
+  const format = `--format=%(trailers:key=${TRAILER},valueonly)`;
+  const reached = commits.indexOf(
+    await repository.line(["log", "-1", "--no-show-signature", format, old, "--"]),
+  );
+  if (reached < 0) throw stays("holds other commits");
+  return { old, reached };
+}
+
+/** A command that an 80-column screen wraps could not be pasted into a shell. */
+function pasteable(first: string, second: string): string {
+  return `  ${first}${first.length + second.length + 3 > CHARS.screen ? "\n    " : " "}${second}`;
+}
+
+/** The commands that take the branch's work and that undo it, each only if it would work now. */
+async function lastSteps(
   repository: Repository,
   name: string,
   base: string,
-  kept: ChainRound[],
-): Promise<ChainRound[]> {
-  const format = `--format=%(trailers:key=${TRAILER},valueonly)`;
-  const log = await repository.run([
-    "log",
-    "-z",
-    "--no-show-signature",
-    format,
-    base ? `${base}..refs/heads/${name}` : `refs/heads/${name}`,
-    "--",
-  ]);
-  const places = fields(log).map((id) => kept.findIndex(({ commit }) => commit === id.trim()));
-  if (places.length === 0 || places.includes(-1)) {
-    throw new Refusal(`The branch ${name} holds other commits, so it stays as it is. Choose another name.`);
+  { mixed }: Outline,
+): Promise<Part[]> {
+  const [head, tip, branch] = [await repository.commitOf("HEAD"), `refs/heads/${name}`, shellWord(name)];
+  if (head && (await repository.descends(head, tip))) return [];
+  const work = differences(await repository.files(base), await repository.files(tip));
+  const uncommitted = new Set(await repository.differingFrom(head));
+  const start = base || (await repository.line(["mktree"]));
+  const input = await repository.bytes(["diff-tree", "-p", "--binary", start, tip]);
+  const undoes = mixed.length === 0 && (await repository.succeeds(["apply", "-R", "--check"], { input }));
+  const reset = `git reset -q ${branch}`;
+  let take = `To take the work:\n  git merge ${branch}`;
+  if (work.some(({ path }) => uncommitted.has(path))) {
+    take = (await repository.descends(tip, head))
+      ? `To take the work (your files stay as they are, and nothing stays staged):\n${head ? pasteable(`git merge-base --is-ancestor HEAD ${branch} &&`, reset) : `  ${reset}`}`
+      : `To switch to the branch (your files stay as they are, and nothing stays staged):\n${pasteable(`git symbolic-ref HEAD ${shellWord(tip)} &&`, "git reset -q")}`;
   }
-  return kept.slice(Math.max(...places) + 1);
+  const undo = pasteable(
+    `git diff-tree -p --binary ${start.slice(0, 10)} ${branch} -- :/ |`,
+    `git -C "$(git rev-parse --show-toplevel)" apply -R`,
+  );
+  return [take, undoes && `To undo only that work in your files:\n${undo}`];
 }
 
-async function makeBranch({ ctx, commands, display }: Loop, typed: string): Promise<void> {
-  const { state } = (await commands.addressee("/loop-branch", { reads: true })).log;
-  const ref = chainOf(state);
+/** What the user has to know of the branch before they take it. Every difference from the files is named. */
+async function caveats(
+  repository: Repository,
+  tip: string,
+  byRounds: string[],
+  { mixed, ignored }: Outline,
+): Promise<Part[]> {
+  const names = (paths: string[]): string =>
+    joined(
+      ", ",
+      ...paths.slice(0, GIT.remembered).map((path) => oneLine(fromBytes(path))),
+      paths.length > GIT.remembered && `and ${paths.length - GIT.remembered} more`,
+    );
+  const differing = await repository.differingFrom(tip);
+  const own = Number(
+    await repository.line(["rev-list", "--count", "--ignore-missing", ...byRounds, `^${tip}`, "--"]),
+  );
+  return [
+    own &&
+      `The model, or you, made ${plural(own, "commit")} during rounds. The branch does not build on that, but repeats its work.`,
+    names(mixed) &&
+      `These may also hold uncommitted work of yours, which is in the branch with them: ${names(mixed)}`,
+    names(ignored) && `Left out, as git ignores them: ${names(ignored)}`,
+    names(differing) && `Your files differ from the branch in: ${names(differing)}`,
+    (await repository.isSet("commit.gpgSign", false)) && "Despite commit.gpgSign, the commits are unsigned.",
+  ];
+}
+
+/** The history of the loop that `/loop-branch` is for. Commits of the user's since its last round are built on. */
+async function historyFor({ ctx, commands, driver }: Loop): Promise<[Repository, History, State]> {
+  const {
+    log: { state },
+    elsewhere,
+  } = await commands.addressee("/loop-branch", { reads: true });
   const repository = await Repository.open(ctx).catch(() => undefined);
-  if (!repository || !state.owner.session || !(await new Chain(repository, ref).tip())) {
+  const chain = repository && state.owner.session && new Chain(repository, chainOf(state));
+  if (!repository || !chain || !(await chain.tip())) {
     throw new Refusal(
       "This session has no checkpoints to make a branch of. Turn them on with /loop --checkpoint.",
     );
   }
-  const name = splitWords(typed).join(" ") || `loop-${ref.slice(-8)}`;
-  const valid = await repository.line(["check-ref-format", "--branch", name]).catch(() => "");
-  if (valid !== toBytes(name)) throw new Refusal(`"${clip(name, 40)}" is not a valid name for a branch.`);
-  if (
-    fields(await repository.run(["worktree", "list", "--porcelain", "-z"])).includes(
-      `branch refs/heads/${valid}`,
-    )
-  ) {
-    throw new Refusal(`The branch ${name} is checked out, so it stays as it is. Choose another name.`);
+  if (state.unsaved && !driver.on && !elsewhere) {
+    const snapshots = new Snapshots(repository);
+    await chain.addLate(await snapshots.begin(), state.unsaved);
+    snapshots.forget();
   }
-  const old = await repository.line(["rev-list", "-1", "--ignore-missing", `refs/heads/${name}`, "--"]);
-  const { base, kept } = await readChain(repository, ref);
-  const rounds = old ? await lacking(repository, name, base, kept) : kept;
-  await repository.withScratch(async (index) => {
-    const branch = new Branch(repository, index);
-    const { tip, count } = await branch.extend(old || base, rounds);
-    if (count === 0)
-      return display.say(
-        old
-          ? `The branch ${name} has every kept round.`
-          : "No round has been kept yet, so no branch was made.",
-      );
-    await repository.run(["update-ref", "-m", "/loop-branch", `refs/heads/${name}`, tip, old]);
-    const mixed = listed(branch.mixed);
-    display.say(
-      joined(
-        "\n",
-        `The branch ${name} has ${plural(count, old ? "more commit" : "commit")}. To read it: git log -p ${base ? `${base.slice(0, 10)}..` : ""}${name}`,
-        mixed &&
-          `Rounds changed files that held uncommitted work, which is in the branch with them: ${mixed}`,
-      ),
-      mixed ? "warning" : "info",
-    );
-  });
+  const [history, head] = [await readChain(repository, chainOf(state)), await repository.commitOf("HEAD")];
+  const stayed = !state.open && state.head === (history.base.commit || "none");
+  if (stayed && head !== history.base.commit && (await repository.descends(head, history.base.commit)))
+    history.base = { commit: head, at: Infinity };
+  return [repository, history, state];
+}
+
+async function makeBranch(loop: Loop, typed: string): Promise<void> {
+  const [repository, history, state] = await historyFor(loop);
+  const [name, base] = [
+    splitWords(typed).join(" ") || `loop-${state.owner.session.slice(-8)}`,
+    history.base.commit,
+  ];
+  const { old, reached } = await admitBranch(repository, name, history);
+  const whole = await outline(repository, history, base);
+  // Once the user has taken the branch's work and gone on, so does the branch.
+  const start = old && !(base && (await repository.descends(base, old))) ? old : base;
+  const { commits } = old ? await outline(repository, history, start, reached) : whole;
+  if (commits.length > 0) await writeCommits(repository, name, start, commits);
+  else if (!old) return loop.display.say("No kept round has work that HEAD lacks, so no branch was made.");
+  const count =
+    commits.length > 0 ? plural(commits.length, old ? "more commit" : "commit") : "every kept round";
+  const byRounds = [state.head || "HEAD", ...(base ? [`^${base}`] : [])];
+  const warnings = await caveats(repository, `refs/heads/${name}`, byRounds, whole);
+  const text = joined(
+    "\n",
+    `The branch ${name} has ${count}. To read it:\n  git log -p ${base && `${base.slice(0, 10)}..`}${shellWord(name)}`,
+    ...warnings,
+    ...(await lastSteps(repository, name, base, whole)),
+  );
+  loop.display.say(text, whole.mixed.length > 0 ? "warning" : "info");
 }
 
 // The feature
+
+/** A rule like `*` leaves the folder itself alone, and may let some of its files in. */
+async function isIgnoredFolder(repository: Repository): Promise<boolean> {
+  const folder = parentOf(repository.progress);
+  const ignores = (path: string): Promise<boolean> =>
+    repository.succeeds(["check-ignore", "--no-index", "-z", "--stdin"], { input: records([`./${path}`]) });
+  if (folder && (await ignores(folder))) return true;
+  const anyName = posix.join(folder, randomUUID());
+  return (
+    (await ignores(anyName)) && !(await runGit(["ls-files", "-co", "--exclude-standard"], repository.ctx))
+  );
+}
 
 /** Refuses a pathspec that matches nothing, or something that could not be put back. */
 async function admitProtected({ ctx, root }: Repository, pathspecs: string[]): Promise<void> {
@@ -7279,9 +7629,10 @@ const GIT_COMMANDS = {
 };
 
 const git: Feature = {
-  lasting: ["bestCommit", "strays", "hinted"],
+  lasting: ["bestCommit", "head", "unsaved", "strays", "hinted"],
   instruction: (state) => ({ advice: gitAdvice(state) }),
   summary: ({ state }) => ({
+    facts: { "Best commit": state.bestCommit.slice(0, 10) },
     footer: gitCommands(state),
     result: { checkpoint: state.firstCommit ? chainOf(state) : undefined },
   }),
@@ -7292,13 +7643,19 @@ const git: Feature = {
   },
   opened: ({ tree }) => ({ tree: tree && { start: tree.start } }),
   judge: judgeFiles,
-  async admit({ ctx }, options, given) {
+  async admit({ ctx, display }, options, given) {
     if (!checkpoints(options)) return;
     const repository = await Repository.open(ctx).catch((error: unknown) => {
       throw new Refusal(
         `--checkpoint, --keep-best and --protect need a git repository. ${Ai.formatThrownValue(error)}`,
       );
     });
+    if (await isIgnoredFolder(repository)) {
+      const cause = `The repository at ${repository.root} ignores this folder, so no round here can be saved or taken back.`;
+      if (guards(options))
+        throw new Refusal(`${cause} Run git init here, or leave out --keep-best and --protect.`);
+      display.warn(cause);
+    }
     if (given.protect && !singleRunOf(options))
       await admitProtected(repository, splitWords(options.protect ?? ""));
   },

@@ -3,6 +3,7 @@
 import { mkdtempSync, rmSync } from "node:fs";
 import { cpus, tmpdir } from "node:os";
 import { join } from "node:path";
+import { branchTime } from "./branch.js";
 import { checkpointTimes } from "./checkpoint.js";
 import { hostileTimes } from "./hostile.js";
 import { floodMemory, freshSizes, median, race, resume } from "./measure.js";
@@ -110,6 +111,15 @@ const PARTS = {
         size < 50_000 || after <= 3 * git,
       );
       row("The same with the snapshot before the round", "", shown(both), "", true);
+    }
+  },
+  async branch() {
+    for (const [name, rounds, files] of [
+      ["1,000 new files", 1, 1000],
+      ["500 rounds", 500, 1],
+    ]) {
+      const ms = await branchTime(rounds, files);
+      row(`\`/loop-branch\`, ${name}`, "", `${number(ms)} ms`, "≤ 5 s", ms <= 5000);
     }
   },
   async goal() {

@@ -30,8 +30,8 @@ export function usersState(git) {
   ].join("\n");
 }
 
-/** Runs the commands that a report gives for bringing back a version, as if pasted into a shell. */
-export function bringBack(box, version, report) {
-  const [, commands] = new RegExp(`overwrite and delete[^]*${version}:\\n((?: {2}.*\\n?)+)`).exec(report);
+/** Runs the command under a line of a report, as if pasted into a shell. */
+export function paste(box, lead, report) {
+  const [, commands] = new RegExp(`${lead}.*:\\n((?: ? {2}.*\\n?)+)`).exec(report);
   execFileSync("sh", ["-ec", commands], { cwd: box.project, env: box.env });
 }

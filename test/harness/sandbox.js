@@ -72,7 +72,7 @@ export async function createSandbox(script, options = {}) {
       .map((name) => join(home, name))
       .toSorted();
   const cleanups = [];
-  return {
+  const box = {
     root,
     home,
     project,
@@ -90,9 +90,9 @@ export async function createSandbox(script, options = {}) {
       PI_OFFLINE: "1",
       PI_SKIP_VERSION_CHECK: "1",
     },
-    write: (more) => writeFiles(project, more),
+    write: (more) => writeFiles(box.project, more),
     /** The text of a project file, if it is there. */
-    peek: (name) => existsSync(join(project, name)) && readFileSync(join(project, name), "utf8"),
+    peek: (name) => existsSync(join(box.project, name)) && readFileSync(join(box.project, name), "utf8"),
     sessionFiles,
     entries: (file = sessionFiles().at(-1)) =>
       readFileSync(file, "utf8")
@@ -118,4 +118,5 @@ export async function createSandbox(script, options = {}) {
       rmSync(root, { recursive: true, force: true, maxRetries: 3 });
     },
   };
+  return box;
 }

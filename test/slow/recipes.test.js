@@ -116,11 +116,11 @@ sideBySide("recipes", () => {
     },
   );
 
-  // The first look finds no run yet, and a run takes its time.
+  // The first look finds no run yet, a run takes its time, and only the one that starts last can fail.
   const gh = `#!/bin/sh
     case $2 in
-      list) test -f ../listed && echo 7; touch ../listed ;;
-      watch) sleep 1; git -C ../remote cat-file -e main:fixed ;;
+      list) echo >> ../looks; test $(wc -l < ../looks) -gt 1 && echo 7; test $(wc -l < ../looks) -gt 2 && echo 8 ;;
+      watch) sleep 0.2; test $3 = 7 || git -C ../remote cat-file -e main:fixed ;;
       view) echo "The step failed" ;;
       create) git log --format=%s main..night > ../pull-request ;;
     esac`;
@@ -128,7 +128,8 @@ sideBySide("recipes", () => {
     "watch a remote build",
     {
       files: { "bin/gh": gh, "ci.sh": blocks("Watch a remote")[0], ".github/ci.yml": "" },
-      script: doing("touch fixed; rm .github/ci.yml"),
+      script: doing(`touch fixed; rm .github/ci.yml
+        git clone -qb main ../remote ../other; cd ../other; touch theirs; git add .; git -c user.name=O -c user.email=o@example.com commit -qm Theirs; git push -q`),
     },
     async (box) => {
       const remote = withRemote(box);
@@ -137,22 +138,35 @@ sideBySide("recipes", () => {
       await pi.type(blocks("Watch a remote")[1]);
       await pi.shows(/#1 watching/);
       assert.match(box.requests[0].instruction, /The step failed/);
-      assert.deepEqual([box.requests.length, remote("diff", "--name-only", "main~", "main")], [2, "fixed\n"]);
+      assert.deepEqual(
+        [box.requests.length, remote("diff", "--name-only", "main~2", "main")],
+        [2, "fixed\ntheirs\n"],
+      );
     },
   );
 
-  const adding = rounds({ act: (n) => bash(`touch file-${n}`), report: (n) => `Added file ${n}.` });
-  scenario(
-    "the morning after",
-    { files: { "bin/gh": gh }, settings: installed, load: [], script: adding },
-    async (box) => {
-      const remote = withRemote(box);
-      await finish(box, 'pi -p "/loop Work --checkpoint --max 3"');
-      await finish(box, blocks("The morning").join("\n"));
-      assert.equal(box.peek("../pull-request"), "Added file 3.\nAdded file 1.\n");
-      assert.equal(remote("diff", "--name-only", "main", "night"), "file-1\nfile-3\n");
-    },
-  );
+  for (const conflict of [false, true]) {
+    const act = (n) => bash(conflict ? `echo ${n} > file` : `touch file-${n}`);
+    const script = rounds({ act, report: (n) => `Added file ${n}.` });
+    scenario(
+      `the morning after${conflict ? ", with a conflict" : ""}`,
+      { files: { "bin/gh": gh, notes: "" }, settings: installed, load: [], script },
+      async (box) => {
+        const [remote, git] = [withRemote(box), gitIn(box)];
+        box.write({ notes: "mine" });
+        await finish(box, 'pi -p "/loop Work --checkpoint --max 3"');
+        // As in a terminal, a line that fails does not end the rest.
+        await (
+          await shell(box, blocks("The morning").join("\n"))
+        ).exit;
+        assert.deepEqual([git("status", "--short"), box.peek("../night/notes")], [" M notes\n", false]);
+        assert.equal(box.peek("../pull-request"), !conflict && "Added file 3.\nAdded file 1.\n");
+        if (conflict)
+          assert.deepEqual([remote("branch", "--list", "night"), git("show", "night:file")], ["", "3\n"]);
+        else assert.equal(remote("diff", "--name-only", "main", "night"), "file-1\nfile-3\n");
+      },
+    );
+  }
 
   const parts = rounds({
     act: (n, { instruction }) =>
@@ -166,11 +180,10 @@ sideBySide("recipes", () => {
       script: (request) => (request.last.includes("lexer") ? say("I will.") : parts(request)),
     },
     async (box) => {
-      commitAll(box);
+      const git = commitAll(box);
       const [start, steer, merge] = blocks("Parallel");
-      box.cleanups.push(() =>
-        shell(box, "cd ../loop-parser && pi -p --continue /loop-off-now").then(({ exit }) => exit),
-      );
+      box.env.TMUX_TMPDIR = box.root;
+      box.cleanups.push(() => shell(box, "tmux -L loops kill-server").then(({ exit }) => exit));
       await finish(box, start);
       await until(
         () => ["parser", "printer"].every((part) => Number(box.peek(`../loop-${part}/${part}`)) > 1),
@@ -184,6 +197,7 @@ sideBySide("recipes", () => {
       );
       await finish(box, merge);
       assert.ok(Number(box.peek("parser")) >= 1 && Number(box.peek("printer")) >= 2);
+      assert.deepEqual([git("branch"), git("worktree", "list").trim().split("\n").length], ["* main\n", 1]);
     },
   );
 
@@ -247,8 +261,15 @@ sideBySide("recipes", () => {
     async (box) => {
       commitAll(box);
       const ended = () => existsSync(join(box.project, ".loop/ended"));
-      assert.deepEqual([await (await shell(box, "sh loop.sh")).exit, ended()], [137, false]);
-      const run = await shell(box, "sh loop.sh");
+      const [, environment, unit] = blocks("A systemd");
+      await finish(box, environment);
+      // As systemd would: with nothing of the shell's but what the file holds.
+      const [file, command] = ["EnvironmentFile", "ExecStart"].map(
+        (key) => new RegExp(`${key}=(.*)`).exec(unit)[1],
+      );
+      const start = () => shell(box, `PATH=/nowhere; set -a; . ${file.replace("%h", "~")}; ${command}`);
+      assert.deepEqual([await (await start()).exit, ended()], [137, false]);
+      const run = await start();
       assert.deepEqual([await run.exit, ended()], [0, true]);
       assert.match(run.stderr, /#2 .*\$0\.50\/\$20/);
     },

@@ -2,7 +2,6 @@ import {
   assert,
   bash,
   chainIn,
-  bringBack,
   commitAll,
   doing,
   HANG,
@@ -143,11 +142,11 @@ sideBySide("--keep-best", () => {
   });
 
   scenario("/loop-off-now leaves the files, and says how to get the best", { files }, async (box) => {
-    const { pi } = await inUnfinishedRound(box);
+    const { git, pi } = await inUnfinishedRound(box);
     await pi.type("/loop-off-now");
     const ending = await pi.notice(/you stopped it/);
     assert.equal(box.peek("ms"), "1\n");
-    bringBack(box, "the best version", ending);
+    git("restore", /best: git restore (\S+)/.exec(ending)[1], ":/ms");
     assert.equal(box.peek("ms"), "50\n");
   });
 });

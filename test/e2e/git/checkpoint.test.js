@@ -3,7 +3,6 @@ import { join } from "node:path";
 import {
   assert,
   bash,
-  bringBack,
   chainIn,
   commitAll,
   count,
@@ -54,10 +53,8 @@ sideBySide("--checkpoint", () => {
       const [log, diff] = stderr.match(/(?<=^ {2}git ).*/gm).map((line) => line.split(" "));
       assert.match(git(...log), /Round 3: Did 3/);
       assert.match(git(...diff), /^-unstaged/m);
-      box.write({ a: "spoilt" });
-      rmSync(join(box.project, ".git/hooks"), { recursive: true });
-      bringBack(box, "the best version", stderr);
-      assert.equal(box.peek("a"), "2\n");
+      const status = (await print(box, "--session-dir", ".loop", "/loop status")).stderr;
+      assert.equal(git("show", `${/^Best commit +(\w+)/m.exec(status)[1]}:a`), "2\n");
     },
   );
 

@@ -72,6 +72,35 @@ sideBySide("the best", () => {
     });
   }
 
+  scenario(
+    "a round that turns the check green is kept without the figure, and so is the next",
+    { files, script: doing("echo 1 > ms", "echo 0 > ms", "touch more") },
+    async (box) => {
+      commitAll(box);
+      const pi = await sharedPi(box);
+      await pi.type(
+        `/loop Work --keep-best --minimize errors --max 3 --check 'grep -qx 0 ms || { echo Found $(cat ms) errors | sed "s/ 1 errors/ 1 error/"; false; }'`,
+      );
+      await pi.notice(/--max limit/);
+      assert.deepEqual(results(box), ["1 kept", "undefined kept", "undefined kept"]);
+    },
+  );
+
+  scenario(
+    "two readings of the same files that differ by more than --noise are named once",
+    { files, script: doing("true", "true") },
+    async (box) => {
+      commitAll(box);
+      const pi = await sharedPi(box);
+      await pi.type(loop("echo time: 1${LOOP_ROUND}0", "--noise 2% --max 2"));
+      await pi.notice(/--max limit/);
+      assert.match(
+        pi.notices.filter((text) => text.includes("same files")).join("\n"),
+        /^.* 100 and 110\. That spread of 10 .*--noise 2%.*$/,
+      );
+    },
+  );
+
   for (const [what, command, idea, expected] of [
     ["the goal", "/loop Other work", "echo 1 > ms; touch red", "1 back"],
     ["the check", "/loop --check 'echo time: $(cat ms)0'", "echo 90 > ms", "900 kept"],

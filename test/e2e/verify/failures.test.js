@@ -28,6 +28,7 @@ sideBySide("the check's output", () => {
       for (const text of [await pi.notice(/--max limit/), box.requests[0].instruction])
         assert.match(text, /applies the discount[^]*Expected: 90[^]*90000/);
       assert.ok(box.requests[0].instruction.length < 6000);
+      assert.ok((await pi.notice(/--max limit/)).split("\n").length <= 14);
       await pi.type('/loop Work --check "seq 150; echo SCORE: 7" --until-claimed --max 1');
       assert.match((await box.round(2)).instruction, /passes \(exit 0\)\.\n\nScore: 7 /);
     },

@@ -29,6 +29,18 @@ table("more lines", ([name, text]) => read(text, name).score, [
   [["fail", "pass 7 fail 2"], undefined],
   [["mean", '[{"mean": 1}, {"mean": 2}]'], undefined],
   [["time", "time: 0,987"], undefined],
+  [["time", "time: 1h2m3.000000001s"], 3723.000000001],
+  [["time", "time: 1s500ms"], 1.5],
+  [["time", "time: 1d 2h"], 93_600],
+  [["time", "time: 0m0.000s"], 0],
+  ...["0m1,250s", "1m2.3.4s", "0:01,25", "0h2m3,5s", "0x1F"].map((text) => [
+    ["time", `time: ${text}`],
+    undefined,
+  ]),
+  [["retries", "Done after 1 retry"], 1],
+  [["failures", "3 examples, 1 failure"], 1],
+  [["matches", "1 close match"], 1],
+  [["errors", "Found 2 errors.\nerror: exit 7\na.js:4:1 error"], 2],
 ]);
 
 test("a series is in the unit of its first reading", () => {

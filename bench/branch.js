@@ -1,0 +1,28 @@
+// Times /loop-branch in a real Pi, after a loop that has written the chain.
+import assert from "node:assert/strict";
+import { commitAll } from "../test/harness/git.js";
+import { bash, rounds } from "../test/harness/model.js";
+import { startPi } from "../test/harness/pi.js";
+import { createSandbox } from "../test/harness/sandbox.js";
+import { median, timed } from "./measure.js";
+
+/** Each round adds this many files, and a line to one more. The median of three, in ms. */
+export async function branchTime(count, files) {
+  const act = (n) => bash(`for i in $(seq ${files}); do echo ${n} $i > file-${n}-$i; done; echo ${n} >> log`);
+  const box = await createSandbox(rounds({ act }), {
+    keep: false,
+    files: { ".gitattributes": "* text=auto\n" },
+  });
+  try {
+    const git = commitAll(box);
+    const pi = await startPi(box);
+    await pi.type(`/loop Work --checkpoint --max ${count}`);
+    await pi.notice(/--max limit/, 600);
+    const times = [];
+    for (const name of ["a", "b", "c"]) times.push(await timed(() => pi.type(`/loop-branch ${name}`)));
+    assert.equal(Number(git("rev-list", "--count", "main..c")), count);
+    return median(times);
+  } finally {
+    await box.close();
+  }
+}
