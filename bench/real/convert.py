@@ -1,4 +1,4 @@
-"""Fetches SmolLM3 from the model hub and writes it as 16-bit GGUF.
+"""Fetches SmolLM3 from the model hub and writes it as GGUF, with 4-bit weights and 8-bit embeddings.
 
 Usage: convert.py MODEL OUTPUT
 """
@@ -75,7 +75,11 @@ def convert(model: str, output: str) -> None:
         if heads:
             values = interleaved(values, heads)
         target = names.get_name(name, try_suffixes=[".weight"])
-        writer.add_tensor(target, values if values.ndim == 1 else values.astype(np.float16))
+        if values.ndim == 1:
+            writer.add_tensor(target, values)
+        else:
+            kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else "Q4_0"]
+            writer.add_tensor(target, gguf.quantize(values, kind), raw_dtype=kind)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,38 +1,46 @@
-// Reads a run's figures from its session, and prints the saved results as tables.
-import { COMPARED } from "./tasks.js";
-
+// Reads a run's figures from its sessions, and prints the saved results as a table.
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 
 export function figuresOf(entries) {
   const replies = entries.flatMap(({ message }) => (message?.role === "assistant" ? [message] : []));
-  const ending = entries.findLast(({ customType }) => customType === "pi-loop-result")?.data;
+  const writes = replies.flatMap(({ content }) => content.filter(({ name }) => name === "write"));
+  const [first, second] = writes.map((call) => call.arguments.content.trim());
   return {
-    ending: ending?.reason,
-    rounds: ending?.rounds ?? 1,
-    calls: sum(replies, ({ content }) => content.filter(({ type }) => type === "toolCall").length),
+    ending: entries.findLast(({ customType }) => customType === "pi-loop-result")?.data,
+    copied: second === undefined ? undefined : first === second,
     errors: replies.filter(({ stopReason }) => stopReason === "error").length,
     read: sum(replies, ({ usage }) => usage.input + usage.cacheWrite),
-    cached: sum(replies, ({ usage }) => usage.cacheRead),
     written: sum(replies, ({ usage }) => usage.output),
   };
 }
 
 const line = (...cells) => `| ${cells.join(" | ")} |`;
-const table = (titles, rows) => [line(...titles), `|${"---|".repeat(titles.length)}`, ...rows].join("\n");
-const spent = (runs) => [
-  ...["rounds", "calls"].map((field) => sum(runs, (run) => run[field])),
-  ["read", "cached", "written"].map((field) => sum(runs, (run) => run[field])).join(" / "),
-  `${sum(runs, ({ seconds }) => seconds)} s`,
+const count = (runs, test) => runs.filter(test).length;
+const TITLES = [
+  "Way",
+  "Solved",
+  "At the first attempt",
+  "Only this way",
+  "Only the shell loop",
+  "Second attempt equals the first",
+  "Attempts",
+  "New tokens read",
+  "Tokens written",
 ];
 
-export function tables(results) {
-  const titles = ["Solved", "Rounds", "Tool calls", "Tokens: new / cached / written", "Time"];
-  const totals = COMPARED.map((way) => {
-    const runs = results.filter(({ name }) => name.endsWith(`/${way}`));
-    return line(way, `${runs.filter(({ solved }) => solved).length} of ${runs.length}`, ...spent(runs));
+/** `results` has each way's runs, with the tasks in the same order. */
+export function table(results) {
+  const rows = Object.entries(results).map(([way, runs]) => {
+    const shell = way === "shell" ? undefined : results.shell;
+    return line(
+      way,
+      `${count(runs, ({ solved }) => solved)} of ${runs.length}`,
+      count(runs, ({ solved, attempts }) => solved && attempts === 1),
+      shell && count(runs, ({ solved }, i) => solved && !shell[i].solved),
+      shell && count(runs, ({ solved }, i) => !solved && shell[i].solved),
+      `${count(runs, ({ copied }) => copied)} of ${count(runs, ({ copied }) => copied !== undefined)}`,
+      ...["attempts", "read", "written"].map((field) => sum(runs, (run) => run[field]).toLocaleString("en")),
+    );
   });
-  const each = results.map((run) =>
-    line(run.name, run.solved ? "yes" : "no", ...spent([run]), run.errors, run.ending ?? ""),
-  );
-  return `${table(["Way", ...titles], totals)}\n\n${table(["Run", ...titles, "Errors", "Ending"], each)}`;
+  return [line(...TITLES), `|${"---|".repeat(TITLES.length)}`, ...rows].join("\n");
 }

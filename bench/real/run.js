@@ -1,120 +1,134 @@
-// Runs the installed package on a real model, and compares it with Pi alone. Finished runs are not repeated.
-// npm run bench:real -- [--model provider/id [--max-cost USD]] [--out FOLDER] [TASK/WAY …]
-import { execFileSync, spawnSync } from "node:child_process";
-import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+// Runs HumanEval on a real model, with a shell loop and with pi-loop. Finished runs are not repeated.
+// npm run bench:real -- [--tune] [--model provider/id [--max-cost USD]] [--out FOLDER] [--tasks FILE] [WAY …]
+import { execFile } from "node:child_process";
+import {
+  copyFileSync,
+  existsSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  writeFileSync,
+} from "node:fs";
 import { join, resolve } from "node:path";
+import { createInterface } from "node:readline";
 import { parseArgs } from "node:util";
-import { commitAll } from "../../test/harness/git.js";
 import { launch } from "../../test/harness/pi.js";
-import { createSandbox, PI, ROOT } from "../../test/harness/sandbox.js";
+import { createSandbox, ROOT } from "../../test/harness/sandbox.js";
 import { sleep } from "../../test/harness/wait.js";
-import { figuresOf, tables } from "./report.js";
-import { CACHE, HUB_MODEL, startServer, WINDOW } from "./server.js";
-import { CHECK, RUNS, TASKS, WAYS } from "./tasks.js";
+import { CACHE, HUB_MODEL, humanEval } from "./fetch.js";
+import { loadModel, SYSTEM_PROMPT, WINDOW } from "./model.js";
+import { figuresOf, table } from "./report.js";
+import { ATTEMPTS, CHECK, readTasks, SOLUTION, WAYS } from "./tasks.js";
 
-const LIMITS = { rounds: 3, seconds: 300, replyTokens: 200 };
-/** The model reads slowly, so Pi gets few tools, and the model's own short system prompt. */
-const SYSTEM_PROMPT = "You are a helpful AI assistant named SmolLM, trained by Hugging Face.";
-const LOCAL = ["--model", "local/real", "--tools", "read,write,bash", "--system-prompt", SYSTEM_PROMPT];
+const AT_ONCE = 4;
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
+    tune: { type: "boolean" },
     model: { type: "string" },
     "max-cost": { type: "string", default: "0.25" },
     out: { type: "string" },
+    tasks: { type: "string" },
   },
 });
+const ways = positionals.length > 0 ? positionals : Object.keys(WAYS);
+const unknown = ways.find((way) => !Object.hasOwn(WAYS, way));
+if (unknown) throw new Error(`${unknown} is no way. They are: ${Object.keys(WAYS).join(", ")}.`);
+const budget = Number(values["max-cost"]);
+if (!(budget > 0)) throw new Error("--max-cost takes an amount in dollars.");
+
 const out = resolve(values.out ?? join(CACHE, "results", values.model ?? HUB_MODEL));
-const resultFile = (name) => join(out, name, "result.json");
-const names = positionals.length > 0 ? positionals : RUNS;
-for (const name of names) {
-  const [task, way] = name.split("/");
-  if (!(task in TASKS && way in WAYS)) throw new Error(`${name} is no run. They are like ${RUNS[0]}.`);
-}
-const pending = names.filter((name) => !existsSync(resultFile(name)));
+/** A copy, so that a resumed benchmark goes on with the code that it began with. */
+const extension = join(out, "index.ts");
+const tasks = readTasks(values.tasks ?? humanEval(), values.tune ? "tuning" : "reported");
+const folderOf = (way, { number }) => join(out, way, `${number}`);
+const resultFile = (way, task) => join(folderOf(way, task), "result.json");
 
-function install(box) {
-  const options = { env: box.env, encoding: "utf8" };
-  const [{ filename }] = JSON.parse(
-    execFileSync("npm", ["pack", "--json", "--pack-destination", box.root], { ...options, cwd: ROOT }),
-  );
-  execFileSync(PI, ["install", `npm:pi-loop@file:${join(box.root, filename)}`], {
-    ...options,
-    cwd: box.project,
-  });
+/** The check is written anew, so that nothing the model did to it counts. */
+function passes(box, task) {
+  box.write({ [CHECK[1]]: task.check });
+  const options = { cwd: box.project, env: box.env };
+  return new Promise((done) => execFile(CHECK[0], CHECK.slice(1), options, (error) => done(!error)));
 }
 
-function declareModel(box, url, strict) {
-  const samplingParams = { chat_template_kwargs: { strict } };
-  const models = [{ id: "real", contextWindow: WINDOW, maxTokens: LIMITS.replyTokens, samplingParams }];
-  const local = { api: "openai-completions", baseUrl: `${url}/v1`, apiKey: "none", models };
-  writeFileSync(join(box.home, "models.json"), JSON.stringify({ providers: { local } }));
+/** Runs Pi once, and gives what that cost. Pi alone has no limit, so it is ended here when `left` is spent. */
+async function runPi(box, args, left) {
+  const model = values.model ? ["--model", values.model] : ["--system-prompt", SYSTEM_PROMPT];
+  // The user's own model needs their keys and their Pi folder.
+  const pi = launch(values.model ? { ...box, env: process.env } : box, [
+    "-p",
+    "--mode",
+    "json",
+    ...model,
+    ...args,
+  ]);
+  pi.child.stdin.end();
+  let cost = 0;
+  for await (const line of createInterface(pi.child.stdout)) {
+    const { type, message } = JSON.parse(line);
+    if (type === "message_end" && values.model) cost += message.usage?.cost.total ?? 0;
+    if (cost >= left) pi.child.kill("SIGTERM");
+  }
+  if ([1, 2].includes(await pi.exit)) throw new Error(pi.stderr);
+  return cost;
 }
 
-function promptFor(goal, way) {
-  if (WAYS[way] === undefined) return goal;
-  const money = values.model ? ` --max-cost ${values["max-cost"]}` : "";
-  return `/loop ${goal} ${WAYS[way]} --max ${LIMITS.rounds} --max-time ${LIMITS.seconds}s${money}`;
-}
-
-async function play(box, url, name) {
-  const [task, way] = name.split("/");
-  const { goal, source, tests } = TASKS[task];
-  const judge = { "../judge/check.sh": CHECK, "../judge/checks.py": tests };
-  const sessions = join(out, name);
-  // Every run has the same path, so that the system prompt stays in the server's cache between them.
+async function play(box, way, task) {
+  const sessions = folderOf(way, task);
   for (const folder of [box.project, sessions]) rmSync(folder, { recursive: true, force: true });
   mkdirSync(sessions, { recursive: true });
-  box.write({ ...source, ...judge });
-  commitAll(box);
-  if (url) declareModel(box, url, way === "fresh");
-
-  // The user's own model needs their keys and their Pi folder, where nothing is installed.
-  const own = ["-e", join(box.home, "npm/node_modules/pi-loop"), "--model", values.model];
-  const args = ["-p", "--session-dir", sessions, ...(url ? LOCAL : own), promptFor(goal, way)];
-  const started = Date.now();
-  const pi = launch(url ? box : { ...box, env: process.env }, args);
-  pi.child.stdin.end();
-  pi.child.stdout.resume();
-  const late = way === "alone" && setTimeout(() => pi.kill("SIGTERM"), LIMITS.seconds * 1000);
-  if ((await pi.exit) === 2) throw new Error(pi.stderr);
-  clearTimeout(late);
-  const seconds = Math.round((Date.now() - started) / 1000);
-
-  // The judge is written anew, so that nothing the model did to it counts.
-  box.write(judge);
-  const solved = spawnSync("sh", ["../judge/check.sh"], { cwd: box.project, timeout: 10_000 }).status === 0;
-  const entries = readdirSync(sessions).flatMap((file) => box.entries(join(sessions, file)));
-  return { name, solved, seconds, ...figuresOf(entries) };
+  box.write({ [SOLUTION]: task.stub, [CHECK[1]]: task.check });
+  const args = ["--no-extensions", "--session-dir", sessions];
+  let attempts = 0;
+  if (way === "shell") {
+    for (let cost = 0; attempts < ATTEMPTS && cost < budget && !(await passes(box, task)); attempts++) {
+      cost += await runPi(box, [...args, task.goal], budget - cost);
+    }
+  } else {
+    const limits = `--max ${ATTEMPTS}${values.model ? ` --max-cost ${budget}` : ""}`;
+    const command = `/loop --check "${CHECK.join(" ")}" --until-done ${WAYS[way]} ${limits} -- ${task.goal}`;
+    await runPi(box, [...args, "-e", extension, command], Infinity);
+  }
+  const entries = readdirSync(sessions)
+    .toSorted()
+    .flatMap((file) => box.entries(join(sessions, file)));
+  const { ending, ...figures } = figuresOf(entries);
+  const solved = await passes(box, task);
+  if (ending?.met && !solved) throw new Error(`${sessions}: the loop called a goal met that is not.`);
+  return { solved, attempts: ending?.rounds ?? attempts, ...figures };
 }
 
-async function playAll() {
+async function playAll(pending) {
+  console.error("The model's code is executed on this machine.");
   if (values.model) {
-    console.error(
-      `This will spend money: ${pending.length} runs on ${values.model}. A loop stops at $${values["max-cost"]}, and Pi alone after ${LIMITS.seconds} s. Ctrl+C within 10 s cancels.`,
-    );
+    const most = `${pending.length} runs on ${values.model}, each of which stops at $${budget}`;
+    console.error(`This will spend money: ${most}. Ctrl+C within 10 s cancels.`);
     await sleep(10_000);
   }
-  const server = values.model ? undefined : await startServer();
-  const box = await createSandbox();
-  try {
-    install(box);
-    for (const name of pending) {
-      const result = await play(box, server?.url, name);
-      writeFileSync(resultFile(name), JSON.stringify(result));
-      console.error(JSON.stringify(result));
-      if (result.ending === "done" && !result.solved) {
-        console.error(`${name} FAILED: the loop reported a goal as met that is not.`);
-        process.exitCode = 1;
+  mkdirSync(out, { recursive: true });
+  if (!existsSync(extension)) copyFileSync(join(ROOT, "index.ts"), extension);
+  const scripts = values.model ? [undefined] : await loadModel(AT_ONCE);
+  const work = async (script) => {
+    const box = await createSandbox(script, { contextWindow: WINDOW, keep: false });
+    try {
+      for (let run; (run = pending.shift());) {
+        const result = JSON.stringify(await play(box, run.way, run.task));
+        writeFileSync(resultFile(run.way, run.task), result);
+        console.error(`${run.way} ${run.task.number}: ${result}`);
       }
+    } finally {
+      await box.close();
     }
-  } finally {
-    await server?.kill();
-    await box.close();
-  }
+  };
+  await Promise.all(scripts.map(work));
 }
 
-if (pending.length > 0) await playAll();
-const results = names.map((name) => JSON.parse(readFileSync(resultFile(name), "utf8")));
-console.log(`${values.model ?? HUB_MODEL}\n\n${tables(results)}`);
+const runs = ways.flatMap((way) => tasks.map((task) => ({ way, task })));
+const pending = runs.filter(({ way, task }) => !existsSync(resultFile(way, task)));
+if (pending.length > 0) await playAll(pending);
+const saved = (way) => tasks.map((task) => JSON.parse(readFileSync(resultFile(way, task), "utf8")));
+console.log(
+  `${values.model ?? HUB_MODEL}\n\n${table(Object.fromEntries(ways.map((way) => [way, saved(way)])))}`,
+);

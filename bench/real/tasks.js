@@ -1,88 +1,35 @@
-// Five small Python tasks. Each has one source file, and tests that Python's own runner runs.
-function task(module, name, wanted, source, ...cases) {
-  const tests = cases.map(
-    ([call, value], i) => `    def test_${i}(self):\n        self.assertEqual(${call}, ${value})\n`,
-  );
-  return {
-    goal: `Read ${module}.py. Then correct it: ${name}() ${wanted}.`,
-    source: { [`${module}.py`]: source },
-    tests: `import unittest
-from ${module} import ${name}
+// HumanEval's tasks as small projects, and the ways to run one.
+import { readFileSync } from "node:fs";
+import { gunzipSync } from "node:zlib";
 
-class Test(unittest.TestCase):
-${tests.join("\n")}
-unittest.main()
-`,
-  };
+export const SOLUTION = "solution.py";
+export const CHECK = ["python3", "../check.py"];
+export const ATTEMPTS = 4;
+
+/** The options of each way. The shell loop is `until check; do pi -p "$goal"; done`, and loads no extension. */
+export const WAYS = { shell: undefined, checked: "", fresh: "--fresh", unstick: "--unstick" };
+
+/** What a task's number leaves when divided by 5. The tasks that leave 0 or 2 are kept for a later check. */
+const REMAINDERS = { tuning: [1], reported: [3, 4] };
+
+/** The task's own text comes first, as it may hold imports and helpers that a solution leaves out. */
+function checkOf({ prompt, test, entry_point: name }) {
+  return `import resource
+resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+${prompt}
+exec(compile(open("${SOLUTION}").read(), "${SOLUTION}", "exec"))
+${test}
+check(${name})
+`;
 }
 
-export const TASKS = {
-  area: task(
-    "shapes",
-    "area",
-    "must return the area of a rectangle",
-    "def area(width, height):\n    return width + height\n",
-    ["area(3, 4)", "12"],
-    ["area(5, 0)", "0"],
-  ),
-  mean: task(
-    "stats",
-    "mean",
-    "must return the mean of a list, and 0 for an empty list",
-    "def mean(values):\n    return sum(values) // len(values)\n",
-    ["mean([1, 2])", "1.5"],
-    ["mean([])", "0"],
-  ),
-  leap: task(
-    "years",
-    "is_leap",
-    "must say whether a year is a leap year",
-    "def is_leap(year):\n    return year % 4 == 0\n",
-    ["is_leap(2024)", "True"],
-    ["is_leap(1900)", "False"],
-    ["is_leap(2000)", "True"],
-  ),
-  clock: task(
-    "timing",
-    "clock",
-    "must write a number of seconds as minutes and seconds, so that 65 is 1:05",
-    'def clock(seconds):\n    return f"{seconds // 60}:{seconds % 60}"\n',
-    ["clock(65)", '"1:05"'],
-    ["clock(600)", '"10:00"'],
-  ),
-  slug: task(
-    "urls",
-    "slug",
-    "must return a title's words in lower case, without punctuation, joined by hyphens",
-    'def slug(title):\n    return title.replace(" ", "-")\n',
-    ['slug("Big News")', '"big-news"'],
-    ['slug("Hello,  world!")', '"hello-world"'],
-  ),
-};
-
-/** Runs the tests that lie beside it on the project's source, and prints only what went wrong. */
-export const CHECK = `output=$(PYTHONPATH=. python3 -B "$(dirname "$0")/checks.py" 2>&1)
-status=$?
-echo "$output" | grep -E '^\\w*Error|assertEqual'
-echo "$output" | grep -q '^Ran ' && echo "failing: $(echo "$output" | grep -cE '^(FAIL|ERROR):')"
-exit $status
-`;
-
-const CHECKED = '--check "sh ../judge/check.sh" --until-done';
-/** The options of each way to run a task. Pi alone has no loop. */
-export const WAYS = {
-  alone: undefined,
-  plain: "",
-  checked: CHECKED,
-  unstick: `${CHECKED} --unstick`,
-  "keep-best": `${CHECKED} --minimize failing --keep-best`,
-  fresh: `${CHECKED} --fresh`,
-};
-export const COMPARED = ["alone", "plain", "checked"];
-
-export const RUNS = [
-  ...Object.keys(TASKS).flatMap((name) => COMPARED.map((way) => `${name}/${way}`)),
-  "mean/fresh",
-  "mean/unstick",
-  "mean/keep-best",
-];
+export function readTasks(file, part) {
+  const all = gunzipSync(readFileSync(file)).toString().trim().split("\n").map(JSON.parse);
+  return all.flatMap((task) => {
+    const number = Number(task.task_id.split("/")[1]);
+    if (!REMAINDERS[part].includes(number % 5)) return [];
+    const goal = `Complete this function in ${SOLUTION}:\n\`\`\`python\n${task.prompt.trim()}\n\`\`\``;
+    return { number, goal, stub: task.prompt, check: checkOf(task) };
+  });
+}
