@@ -399,7 +399,7 @@ function optionNamed(name: string): Option | undefined {
   return OPTION_ROWS.find(([known]) => known === name)?.[1];
 }
 
-/** Equal but for one added, dropped or changed command, or two swapped ones. */
+/** Equal but for one added, dropped or changed letter, or two swapped ones. */
 function oneSlipApart(a: string, b: string): boolean {
   let i = 0;
   while (i < a.length && a[i] === b[i]) i++;
@@ -4962,7 +4962,7 @@ function resultsAfterCommand(state: State, before: State): Patch {
   const remeasure = state.remeasure || (attempts && (anew || !implies(before.options, "attempts")));
   const same = { checked: null, met: false, remeasure };
   if (!anew && goal === before.goal) return same;
-  const outdated: Note[] = ["regression", "sameFailure", "reviewed", "rejected", "boxes"];
+  const outdated: Note[] = ["regression", "sameFailure", "otherFailure", "reviewed", "rejected", "boxes"];
   const notes = state.notes.filter((note) => !outdated.includes(note));
   const newGoal = { ...same, notes, verdicts: [], challenged: false };
   if (!anew) return newGoal;
@@ -4983,6 +4983,11 @@ const mark = (passed: boolean): string => (passed ? "✓" : "✗");
 const hearsClaims = ({ options }: State): boolean =>
   Boolean(options.check) || implies(options, "end") || implies(options, "handover");
 
+/** A check that has run again since the round may pass by now. */
+function whileRed(text: string): NoteRow["says"] {
+  return ({ check }) => check?.passed === false && text;
+}
+
 const VERIFY_NOTES = {
   unchanged: {
     says: "The last round changed no file, and code in a reply is not saved. Start this reply with a tool call.",
@@ -4990,8 +4995,17 @@ const VERIFY_NOTES = {
       !cut && tools > 0 && edited === 0 && files === 0 && !touched && passed === false,
   },
   sameFailure: {
-    says: "The check fails just as it did before your last edit, so unless that edit was a step towards a fix, try another approach.",
+    says: whileRed(
+      "The check fails just as it did before your last edit, so unless that edit was a step towards a fix, try another approach.",
+    ),
     when: ({ sameFailure, files }, { row }) => sameFailure && files && row?.fate !== "back",
+  },
+  otherFailure: {
+    says: whileRed(
+      "The check fails after your last edit. Do not write the same again: find what is wrong, and change that.",
+    ),
+    when: ({ cut, passed, timedOut: late, sameFailure, files }, { row }) =>
+      !cut && files && passed === false && !late && !sameFailure && !row?.best && row?.fate !== "back",
   },
   regression: {
     says: "The score got worse. Look at the recent changes and mend the regression first.",
@@ -5003,7 +5017,7 @@ const VERIFY_NOTES = {
     when: ({ verdict = "" }) => verdict.startsWith("FAIL"),
   },
   rejected: {
-    says: "Your LOOP_DONE is rejected: the check fails, and only the check decides.",
+    says: whileRed("Your LOOP_DONE is rejected: the check fails, and only the check decides."),
     when: ({ claim, passed }) => claim === "done" && passed === false,
   },
   boxes: {
@@ -5816,14 +5830,15 @@ function judgeFiles(before: State, { row }: State, { undone }: Progress): Patch 
 
 const heldNames = ({ strays }: State): string => listed(Object.keys(strays).map(fromBytes));
 
-function takenBackNote({ row }: State): Part {
+function takenBackNote({ row, options }: State): Part {
   if (!row) return undefined;
   const result = joined(
     " and ",
     !row.passed && "failed the check",
     row.score !== undefined && `scored ${row.score}`,
   );
-  return `Round ${row.round} changed ${row.names} ("${row.report}") and ${result || "gave no score"}. That attempt is no better than the best, so it was taken back: the files are as they were before it. Try something else.`;
+  const margin = options.noise ? ` (a gain under ${options.noise} counts as noise)` : "";
+  return `Round ${row.round} changed ${row.names} ("${row.report}") and ${result || "gave no score"}. That attempt is no better than the best${margin}, so it was taken back: the files are as they were before it. Try something else.`;
 }
 
 const GIT_NOTES = {
@@ -5841,20 +5856,25 @@ const GIT_NOTES = {
     says: ({ row }) => `The last round wrote ${row?.touched} with the content that it already had.`,
     when: ({ touched, putBack }) => touched && !putBack,
   },
+  rewrittenInVain: {
+    says: whileRed("The check fails with that content, so try another approach."),
+    when: ({ touched, putBack, passed }) => touched && !putBack && passed === false,
+  },
   putBack: {
     says: ({ row }) => `You changed protected paths, which were put back: ${row?.putBack}. Leave them alone.`,
     when: (round) => Boolean(round.putBack),
   },
 } satisfies Record<string, NoteRow>;
 
-function gitAdvice({ options, lostIn, iteration }: State): Part {
+function gitAdvice({ options, lostIn, iteration, best }: State): Part {
+  const loses = best ? "is no better than the best" : "makes a passing check fail";
   return joined(
     "\n\n",
     options.protect && `Do not change these paths: ${options.protect}`,
     checkpoints(options) &&
       "Open your report with one line on what you changed: it becomes a commit's subject.",
     options["keep-best"] &&
-      "Make one attempt, then end your turn, even if the goal says never to stop: only then does the loop measure it. A round that is no better than the best is taken back.",
+      `Make one attempt, then end your turn, even if the goal says never to stop: only then does the loop measure it. A round that ${loses} is taken back.`,
     lostIn > 0 &&
       lostIn === iteration &&
       "This is a fresh checkout: your earlier edits are gone. Look at the files before you go on.",
@@ -7176,6 +7196,7 @@ class WorkingTree extends LoopPart {
 interface ChainRound {
   at: number;
   commit: string;
+  before: string; // The commit with the files as it began.
   title: string;
   facts: string[];
   report: string;
@@ -7185,70 +7206,64 @@ interface ChainRound {
 interface History {
   commits: string[];
   rounds: ChainRound[];
-  files: Entries; // As the loop left them.
-  base: { commit: string; at: number }; // Where the user last put HEAD, and when in the chain.
+  last: string; // The commit with the files as the loop left them.
+  base: string; // Where the user last put HEAD.
+  baseAt: number; // When in the chain that was.
 }
 
 async function readChain(repository: Repository, ref: string): Promise<History> {
   const format = "--format=%H %ct%n%B";
   const log = await repository.bytes(["log", "-z", "--reverse", "--no-show-signature", format, ref, "--"]);
-  const [commits, rounds, pairs] = [[] as string[], [] as ChainRound[], [] as string[]];
-  let [before, last, base] = ["", "", undefined as History["base"] | undefined];
+  const history: History = { commits: [], rounds: [], last: "", base: "", baseAt: 0 };
+  let before = "";
   for (const [at, text] of fields(log.toString()).entries()) {
     const [, commit = "", time, title = "", body = ""] = /^(\w+) (\d+)\n(.*)\s*([^]*)/.exec(text) ?? [];
-    const [facts = "", ...report] = body.trim().split("\n\n");
+    const [facts = "", ...rest] = body.trim().split("\n\n");
     const head = /^Head: (\w+)$/.exec(facts)?.[1];
-    if (head) base = { commit: head.replace("none", ""), at };
+    if (head) Object.assign(history, { base: head.replace("none", ""), baseAt: at });
     // An older chain does not say where HEAD was.
-    base ??= { commit: await repository.commitOf("HEAD", "--first-parent", `--before=${time}`), at };
-    const passing = /^Before round \S+ \w/.test(title) || /taken back$/i.test(facts);
-    if (!passing && title.startsWith("Round ")) {
-      rounds.push({ at, commit, title, facts: facts.split("\n"), report: report.join("\n\n"), changes: [] });
-      pairs.push(`${commit} ${before}\n`);
-    }
-    if (!passing) last = commit;
+    else if (at === 0) history.base = await repository.commitOf("HEAD", "--first-parent", `--before=${time}`);
+    const stays = !/^Before round \S+ \w/.test(title) && !/taken back$/i.test(facts);
+    const round = { at, commit, before, title, facts: facts.split("\n"), report: rest.join("\n\n") };
+    if (stays && title.startsWith("Round ")) history.rounds.push({ ...round, changes: [] });
+    if (stays) history.last = commit;
     if (!title.endsWith("were put back")) before = commit;
-    commits.push(commit);
+    history.commits.push(commit);
   }
-  const diffs = await repository.run(["diff-tree", "-r", "-z", "--always", "--stdin"], {
-    input: pairs.join(""),
-  });
+  await readChanges(repository, history.rounds);
+  return history;
+}
+
+async function readChanges(repository: Repository, rounds: ChainRound[]): Promise<void> {
+  const input = rounds.map(({ commit, before }) => `${commit} ${before}\n`).join("");
+  const diffs = await repository.run(["diff-tree", "-r", "-z", "--always", "--stdin"], { input });
+  const commitOrChange = /(?:\w+|:(\d+) (\d+) (\w+) (\w+) \w\0([^\0]+))\0/g;
   const entry = (mode = "", id = "") => (Number(mode) ? { mode: fileMode(mode), id } : undefined);
   let i = -1;
-  for (const [, from, to, fromId, toId, path] of diffs.matchAll(
-    /(?:\w+|:(\d+) (\d+) (\w+) (\w+) \w\0([^\0]+))\0/g,
-  )) {
+  for (const [, from, to, fromId, toId, path] of diffs.matchAll(commitOrChange)) {
     if (path) rounds[i]?.changes.push({ path, from: entry(from, fromId), to: entry(to, toId) });
     else i++;
   }
-  return { commits, rounds, files: await repository.files(last), base: base ?? { commit: "", at: 0 } };
 }
 
-/** Gives what `git add` would make of each version. Git is asked only where it may change something. */
-async function cleaner(
-  repository: Repository,
-  changes: Change[],
-): Promise<(path: string, entry?: Entry, held?: Entry) => Entry | undefined> {
-  const all = changes.flatMap(({ path, from, to }) =>
-    [from, to].flatMap((entry) => (entry && !isLink(entry) ? { path, ...entry } : [])),
-  );
-  const versions = [...new Map(all.map((version) => [version.id + version.path, version])).values()];
-  const input = records(versions.map(({ path }) => path));
-  const attributes = await repository.run(
-    ["check-attr", "-z", "--stdin", "filter", "ident", "working-tree-encoding"],
-    { input },
-  );
+/** What `git add` would make of a version of a path, in place of the one that is `held`. */
+type Clean = (path: string, entry?: Entry, held?: Entry) => Entry | undefined;
+
+/** Git is asked only about the versions that it may change. */
+async function cleaner(repository: Repository, changes: Change[]): Promise<Clean> {
+  const versions = new Map<string, Entry & { path: string }>();
+  for (const { path, from, to } of changes)
+    for (const entry of [from, to])
+      if (entry && !isLink(entry)) versions.set(entry.id + path, { path, ...entry });
+  const asking = ["check-attr", "-z", "--stdin", "filter", "ident", "working-tree-encoding"];
+  const attributes = await repository.run(asking, { input: records(changes.map(({ path }) => path)) });
   const rows = [...attributes.matchAll(/([^\0]+)\0[^\0]+\0([^\0]*)\0/g)];
   const filtered = new Set(rows.flatMap(([, path, value]) => (value === "unspecified" ? [] : path)));
   const ids = new Map<string, string>();
-  for await (const [{ id, path }, content] of repository.contents(versions)) {
-    if (!filtered.has(path) && !content.includes("\r")) continue;
-    ids.set(
-      id + path,
-      await repository.line(["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"], {
-        input: content,
-      }),
-    );
+  for await (const [{ id, path }, input] of repository.contents([...versions.values()])) {
+    const hashing = ["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"];
+    if (filtered.has(path) || input.includes("\r"))
+      ids.set(id + path, await repository.line(hashing, { input }));
   }
   const trustsModes = await repository.isSet("core.fileMode", true);
   return (path, entry, held) => {
@@ -7258,23 +7273,36 @@ async function cleaner(
   };
 }
 
-/** The new paths that git ignores here, or would by the .gitignore files of `tip`. One in the index is wanted. */
-async function ignoredAmong(repository: Repository, news: Change[], tip: Entries): Promise<string[]> {
+/** The new paths that git ignores here, or would by the branch's own .gitignore files. One in the index is wanted. */
+async function ignoredAmong(repository: Repository, held: Entries, ends: Change[]): Promise<string[]> {
+  const tip = new Map<string, Entry | undefined>([
+    ...held,
+    ...ends.map(({ path, to }) => [path, to] as const),
+  ]);
   const lists = [...tip].flatMap(([path, entry]) =>
-    /(?:^|\/)\.gitignore$/.test(path) ? { path, ...entry } : [],
+    entry && posix.basename(path) === ".gitignore" ? { path, ...entry } : [],
   );
   const own: [string, string][] = [];
-  for await (const [{ path }, content] of repository.contents(lists))
-    own.push([path, content.toString("latin1")]);
-  const [tracked, ignored] = [await repository.files(), new Set<string>()];
-  for (const rules of [await ignoreRules(repository), nestedRules(own).join("\n")]) {
-    await repository.withScratch(async (file) => {
+  for await (const [{ path }, text] of repository.contents(lists)) own.push([path, text.toString("latin1")]);
+  const tracked = await repository.files();
+  const news = ends.filter(({ path }) => !held.has(path) && !tracked.has(path));
+  const by = (rules: string): Promise<Change[]> =>
+    repository.withScratch((file) => {
       fs.writeFileSync(file, rules, "latin1");
-      for (const { path } of await repository.matching(news, ["-ci", "-X", file, "--", ":/"]))
-        ignored.add(path);
+      return repository.matching(news, ["-ci", "-X", file, "--", ":/"]);
     });
-  }
-  return [...ignored].filter((path) => !tracked.has(path));
+  const ignored = [...(await by(await ignoreRules(repository))), ...(await by(nestedRules(own).join("\n")))];
+  return [...new Set(ignored.map(({ path }) => path))];
+}
+
+/** A round's change of a path, and what the path held when a round next changed it, or at the end. */
+type Edit = Change & { round: ChainRound; later?: Entry };
+
+/** A path's edits count from the last time that the user made it what is `held`, by discarding or committing them. */
+function editsInForce(edits: Edit[], isHeld: (entry?: Entry) => boolean, baseAt: number): Edit[] {
+  const isSettled = ({ to, later, round }: Edit): boolean =>
+    isHeld(later) && (!isSame(to, later) || round.at < baseAt);
+  return edits.slice(edits.findLastIndex(isSettled) + 1);
 }
 
 /** The commits of a branch. `mixed` paths hold more than the rounds' work, and `ignored` ones stay out. */
@@ -7282,57 +7310,6 @@ interface Outline {
   commits: ChainRound[];
   mixed: string[];
   ignored: string[];
-}
-
-/**
- * Each path that a round has changed ends as it is in the last snapshot. Its changes count from the last
- * time that the user made it equal to `start`, by discarding the work or by committing it.
- */
-async function outline(
-  repository: Repository,
-  history: History,
-  start: string,
-  after = -1,
-): Promise<Outline> {
-  const [held, rounds] = [await repository.files(start), history.rounds.filter(({ at }) => at > after)];
-  const changes = rounds.flatMap((round) => round.changes.map((change) => ({ ...change, round })));
-  const byPath = Map.groupBy(changes, ({ path }) => path);
-  if (!held.has(repository.progress)) byPath.delete(repository.progress);
-  const ends = [...byPath].map(([path, [first]]) => {
-    const to = history.files.get(path);
-    return { path, to, from: to ? undefined : (first?.to ?? first?.from) };
-  });
-  const tip = new Map([...held].filter(([path]) => !byPath.has(path)));
-  for (const { path, to } of ends) if (to) tip.set(path, to);
-  const ignored = await ignoredAmong(
-    repository,
-    ends.filter(({ path }) => !held.has(path)),
-    tip,
-  );
-  for (const path of ignored) byPath.delete(path);
-
-  const clean = await cleaner(repository, [...changes, ...ends]);
-  const [commits, mixed] = [new Map(rounds.map((round) => [round, [] as Change[]])), new Set<string>()];
-  for (const [path, steps] of byPath) {
-    let from = held.get(path);
-    const isStart = (entry?: Entry): boolean => isSame(entry, from) || isSame(clean(path, entry, from), from);
-    const afterStep = (i: number): Entry | undefined =>
-      steps[i + 1] ? steps[i + 1]?.from : history.files.get(path);
-    const undone = steps.findLastIndex(
-      ({ to, round }, i) =>
-        isStart(afterStep(i)) && (!isSame(to, afterStep(i)) || round.at < history.base.at),
-    );
-    for (const [i, step] of steps.entries()) {
-      if (i <= undone) continue;
-      const foreign = (i === undone + 1 && !isStart(step.from)) || !isSame(step.to, afterStep(i));
-      if (foreign || step.round.facts.includes(SAVED_LATE)) mixed.add(path);
-      const to = clean(path, steps[i + 1] ? step.to : afterStep(i), from);
-      if (!isSame(from, to)) commits.get(step.round)?.push({ path, from, to });
-      from = to;
-    }
-  }
-  const filled = [...commits].flatMap(([round, own]) => (own.length > 0 ? { ...round, changes: own } : []));
-  return { commits: filled, mixed: [...mixed], ignored };
 }
 
 const TRAILER = "Pi-Loop-Checkpoint";
@@ -7355,164 +7332,188 @@ const STRICT_IDENTITY = {
   GIT_CONFIG_PARAMETERS: joined(" ", process.env.GIT_CONFIG_PARAMETERS, "'user.useConfigOnly=true'"),
 };
 
-/** One process writes all commits. It signs none, and moves a branch only forwards. */
-async function writeCommits(
-  repository: Repository,
-  name: string,
-  start: string,
-  commits: ChainRound[],
-): Promise<void> {
-  const identity = (role: string): Promise<string> => {
-    const args = ["var", `GIT_${role}_IDENT`];
-    return repository
-      .line(args, { env: STRICT_IDENTITY })
-      .catch(() => repository.line(args, { env: LOOP_IDENTITY }));
-  };
-  const people = `author ${await identity("AUTHOR")}\ncommitter ${await identity("COMMITTER")}`;
-  const stream = commits.flatMap((round, i) => {
-    const message = toBytes(branchMessage(round));
-    return [
-      `commit refs/heads/${toBytes(name)}\n${people}\ndata ${message.length}\n${message}`,
-      ...(i === 0 && start ? [`from ${start}`] : []),
-      ...round.changes.flatMap(({ path, to }) => (to ? [] : `D ${gitQuoted(path)}`)),
-      ...round.changes.flatMap(({ path, to }) => (to ? `M ${gitMode(to)} ${to.id} ${gitQuoted(path)}` : [])),
-    ];
-  });
-  await repository.run(["fast-import", "--quiet", "--done"], { input: `${stream.join("\n")}\ndone\n` });
-}
-
-/** The commit that a branch is at, if it exists, and the place in the chain that it has reached. */
-async function admitBranch(
-  repository: Repository,
-  name: string,
-  { commits }: History,
-): Promise<{ old: string; reached?: number }> {
-  const valid = await repository.line(["check-ref-format", "--branch", name]).catch(() => "");
-  if (valid !== toBytes(name)) throw new Refusal(`"${clip(name, 40)}" is not a valid name for a branch.`);
-  const stays = (why: string) =>
-    new Refusal(`The branch ${name} ${why}, so it stays as it is. Choose another name.`);
-  const worktrees = await repository.run(["worktree", "list", "--porcelain"]);
-  if (worktrees.includes(`\nbranch refs/heads/${valid}\n`)) throw stays("is checked out");
-  const old = await repository.commitOf(`refs/heads/${name}`);
-  if (!old) return { old };
-  const format = `--format=%(trailers:key=${TRAILER},valueonly)`;
-  const reached = commits.indexOf(
-    await repository.line(["log", "-1", "--no-show-signature", format, old, "--"]),
-  );
-  if (reached < 0) throw stays("holds other commits");
-  return { old, reached };
-}
-
 /** A command that an 80-column screen wraps could not be pasted into a shell. */
 function pasteable(first: string, second: string): string {
-  return `  ${first}${first.length + second.length + 3 > CHARS.screen ? "\n    " : " "}${second}`;
+  return `\n  ${first}${first.length + second.length + 3 > CHARS.screen ? "\n    " : " "}${second}`;
 }
 
-/** The commands that take the branch's work and that undo it, each only if it would work now. */
-async function lastSteps(
-  repository: Repository,
-  name: string,
-  base: string,
-  { mixed }: Outline,
-): Promise<Part[]> {
-  const [head, tip, branch] = [await repository.commitOf("HEAD"), `refs/heads/${name}`, shellWord(name)];
-  if (head && (await repository.descends(head, tip))) return [];
-  const work = differences(await repository.files(base), await repository.files(tip));
-  const uncommitted = new Set(await repository.differingFrom(head));
-  const start = base || (await repository.line(["mktree"]));
-  const input = await repository.bytes(["diff-tree", "-p", "--binary", start, tip]);
-  const undoes = mixed.length === 0 && (await repository.succeeds(["apply", "-R", "--check"], { input }));
-  const reset = `git reset -q ${branch}`;
-  let take = `To take the work:\n  git merge ${branch}`;
-  if (work.some(({ path }) => uncommitted.has(path))) {
-    take = (await repository.descends(tip, head))
-      ? `To take the work (your files stay as they are, and nothing stays staged):\n${head ? pasteable(`git merge-base --is-ancestor HEAD ${branch} &&`, reset) : `  ${reset}`}`
-      : `To switch to the branch (your files stay as they are, and nothing stays staged):\n${pasteable(`git symbolic-ref HEAD ${shellWord(tip)} &&`, "git reset -q")}`;
+function allNames(lead: string, paths: string[]): Part {
+  const shown = paths.slice(0, GIT.remembered).map((path) => oneLine(fromBytes(path)));
+  const more = paths.length - shown.length;
+  return shown.length && `${lead}: ${joined(", ", ...shown, more && `and ${more} more`)}`;
+}
+
+/** Makes or extends one branch of ordinary commits. */
+class Branch {
+  private readonly repository: Repository;
+  private readonly history: History;
+  private readonly name: string;
+  private readonly ref: string;
+
+  constructor(repository: Repository, history: History, name: string) {
+    this.repository = repository;
+    this.history = history;
+    this.name = name;
+    this.ref = `refs/heads/${name}`;
   }
-  const undo = pasteable(
-    `git diff-tree -p --binary ${start.slice(0, 10)} ${branch} -- :/ |`,
-    `git -C "$(git rev-parse --show-toplevel)" apply -R`,
-  );
-  return [take, undoes && `To undo only that work in your files:\n${undo}`];
-}
 
-/** What the user has to know of the branch before they take it. Every difference from the files is named. */
-async function caveats(
-  repository: Repository,
-  tip: string,
-  byRounds: string[],
-  { mixed, ignored }: Outline,
-): Promise<Part[]> {
-  const names = (paths: string[]): string =>
-    joined(
-      ", ",
-      ...paths.slice(0, GIT.remembered).map((path) => oneLine(fromBytes(path))),
-      paths.length > GIT.remembered && `and ${paths.length - GIT.remembered} more`,
+  /** `roundsHead` is where the last round left HEAD. Gives what the user is told. */
+  async make(roundsHead: string): Promise<string> {
+    const {
+      repository,
+      name,
+      history: { base },
+    } = this;
+    const [old, reached] = await this.admit();
+    const whole = await this.outline(base);
+    // Once the user has taken the branch's work and gone on, so does the branch.
+    const start = old && !(await repository.descends(base, old)) ? old : base;
+    const { commits } = old ? await this.outline(start, reached) : whole;
+    if (commits.length > 0) await this.write(start, commits);
+    else if (!old) return "No kept round has work that HEAD lacks, so no branch was made.";
+    const count = commits.length && plural(commits.length, old ? "more commit" : "commit");
+    const range = [roundsHead, `^${this.ref}`, `^${base || this.ref}`];
+    const own = Number(await repository.line(["rev-list", "--count", "--ignore-missing", ...range, "--"]));
+    return joined(
+      "\n",
+      `The branch ${name} has ${count || "every kept round"}. To read it:`,
+      `  git log -p ${base && `${base.slice(0, 10)}..`}${shellWord(name)}`,
+      own && `The model, or you, made ${plural(own, "commit")} during rounds. The branch repeats that work.`,
+      allNames("These may also hold uncommitted work of yours, which is in the branch too", whole.mixed),
+      allNames("Left out, as git ignores them", whole.ignored),
+      allNames("Your files differ from the branch in", await repository.differingFrom(this.ref)),
+      (await repository.isSet("commit.gpgSign", false)) &&
+        "Despite commit.gpgSign, the commits are unsigned.",
+      await this.howToTake(),
+      whole.mixed.length === 0 && (await this.howToUndo()),
     );
-  const differing = await repository.differingFrom(tip);
-  const own = Number(
-    await repository.line(["rev-list", "--count", "--ignore-missing", ...byRounds, `^${tip}`, "--"]),
-  );
-  return [
-    own &&
-      `The model, or you, made ${plural(own, "commit")} during rounds. The branch does not build on that, but repeats its work.`,
-    names(mixed) &&
-      `These may also hold uncommitted work of yours, which is in the branch with them: ${names(mixed)}`,
-    names(ignored) && `Left out, as git ignores them: ${names(ignored)}`,
-    names(differing) && `Your files differ from the branch in: ${names(differing)}`,
-    (await repository.isSet("commit.gpgSign", false)) && "Despite commit.gpgSign, the commits are unsigned.",
-  ];
+  }
+
+  /** The commit that the branch is at, if it exists, and the place in the chain that it has reached. */
+  private async admit(): Promise<[old: string, reached?: number]> {
+    const { repository, name, ref } = this;
+    const valid = await repository.line(["check-ref-format", "--branch", name]).catch(() => "");
+    if (valid !== toBytes(name)) throw new Refusal(`"${clip(name, 40)}" is not a valid name for a branch.`);
+    const stays = "so it stays as it is. Choose another name.";
+    const worktrees = await repository.run(["worktree", "list", "--porcelain"]);
+    if (worktrees.includes(toBytes(`\nbranch ${ref}\n`)))
+      throw new Refusal(`The branch ${name} is checked out, ${stays}`);
+    const old = await repository.commitOf(ref);
+    if (!old) return [old];
+    const format = `--format=%(trailers:key=${TRAILER},valueonly)`;
+    const source = await repository.line(["log", "-1", "--no-show-signature", format, old, "--"]);
+    if (!this.history.commits.includes(source))
+      throw new Refusal(`The branch ${name} holds other commits, ${stays}`);
+    return [old, this.history.commits.indexOf(source)];
+  }
+
+  /** Each path that a round has changed ends as it is in the last snapshot, whatever happened in between. */
+  private async outline(start: string, after = -1): Promise<Outline> {
+    const { repository, history } = this;
+    const [held, files] = [await repository.files(start), await repository.files(history.last)];
+    const rounds = history.rounds.filter(({ at }) => at > after);
+    const changes = rounds.flatMap((round) => round.changes.map((change) => ({ ...change, round })));
+    const byPath = Map.groupBy(changes, ({ path }) => path);
+    if (!held.has(repository.progress)) byPath.delete(repository.progress);
+    const ends = [...byPath].map(([path, [first]]) => ({
+      path,
+      from: first?.to ?? first?.from,
+      to: files.get(path),
+    }));
+    const ignored = await ignoredAmong(repository, held, ends);
+    for (const path of ignored) byPath.delete(path);
+
+    const clean = await cleaner(repository, [...changes, ...ends]);
+    const [made, mixed] = [new Map(rounds.map((round) => [round, [] as Change[]])), new Set<string>()];
+    for (const [path, steps] of byPath) {
+      let from = held.get(path);
+      const isHeld = (entry?: Entry): boolean =>
+        isSame(entry, from) || isSame(clean(path, entry, from), from);
+      const all = steps.map((step, i) => ({
+        ...step,
+        later: (steps[i + 1] ?? { from: files.get(path) }).from,
+      }));
+      const edits = editsInForce(all, isHeld, history.baseAt);
+      if (edits[0] && !isHeld(edits[0].from)) mixed.add(path);
+      for (const edit of edits) {
+        if (!isSame(edit.to, edit.later) || edit.round.facts.includes(SAVED_LATE)) mixed.add(path);
+        const to = clean(path, edit === edits.at(-1) ? edit.later : edit.to, from);
+        if (!isSame(from, to)) made.get(edit.round)?.push({ path, from, to });
+        from = to;
+      }
+    }
+    const commits = [...made].flatMap(([round, own]) => (own.length > 0 ? { ...round, changes: own } : []));
+    return { commits, mixed: [...mixed], ignored };
+  }
+
+  /** One process writes all commits. It signs none, and moves a branch only forwards. */
+  private async write(start: string, commits: ChainRound[]): Promise<void> {
+    const { repository } = this;
+    const named = await repository.succeeds(["var", "GIT_COMMITTER_IDENT"], { env: STRICT_IDENTITY });
+    const who = (role: string) =>
+      repository.line(["var", `GIT_${role}_IDENT`], { env: named ? {} : LOOP_IDENTITY });
+    const people = `author ${await who("AUTHOR")}\ncommitter ${await who("COMMITTER")}`;
+    const stream = commits.flatMap((round, i) => {
+      const message = toBytes(branchMessage(round));
+      return [
+        `commit ${toBytes(this.ref)}\n${people}\ndata ${message.length}\n${message}`,
+        ...(i === 0 && start ? [`from ${start}`] : []),
+        ...round.changes.flatMap(({ path, to }) => (to ? [] : `D ${gitQuoted(path)}`)),
+        ...round.changes.flatMap(({ path, to }) =>
+          to ? `M ${gitMode(to)} ${to.id} ${gitQuoted(path)}` : [],
+        ),
+      ];
+    });
+    await repository.run(["fast-import", "--quiet", "--done"], { input: `${stream.join("\n")}\ndone\n` });
+  }
+
+  /** Git refuses a merge while the files hold the same work uncommitted. */
+  private async howToTake(): Promise<Part> {
+    const { repository, ref } = this;
+    const [head, name] = [await repository.commitOf("HEAD"), shellWord(this.name)];
+    if (await repository.descends(head, ref)) return undefined;
+    const work = differences(await repository.files(this.history.base), await repository.files(ref));
+    const uncommitted = new Set(await repository.differingFrom(head));
+    if (!work.some(({ path }) => uncommitted.has(path))) return `To take the work:\n  git merge ${name}`;
+    const effect = "(this unstages, and changes no file):";
+    const reset = `git reset -q ${name}${statOf(join(repository.ctx.cwd, this.name)) ? " --" : ""}`;
+    if (!head) return `To take the work ${effect}\n  ${reset}`;
+    return (await repository.descends(ref, head))
+      ? `To take the work ${effect}${pasteable(`git merge-base --is-ancestor HEAD ${name} &&`, reset)}`
+      : `To switch to the branch ${effect}${pasteable(`git symbolic-ref HEAD ${shellWord(ref)} &&`, "git reset -q")}`;
+  }
+
+  private async howToUndo(): Promise<Part> {
+    const { repository } = this;
+    const base = (this.history.base || (await repository.line(["mktree"]))).slice(0, 10);
+    const input = await repository.bytes(["diff-tree", "-p", "--binary", base, this.ref]);
+    if (!(await repository.succeeds(["apply", "-R", "--check"], { input }))) return undefined;
+    const diff = `git diff-tree -p --binary ${base} ${shellWord(this.name)} -- :/ |`;
+    return `To undo only that work:${pasteable(diff, 'git -C "$(git rev-parse --show-toplevel)" apply -R')}`;
+  }
 }
 
-/** The history of the loop that `/loop-branch` is for. Commits of the user's since its last round are built on. */
-async function historyFor({ ctx, commands, driver }: Loop): Promise<[Repository, History, State]> {
-  const {
-    log: { state },
-    elsewhere,
-  } = await commands.addressee("/loop-branch", { reads: true });
+async function makeBranch({ ctx, commands, driver, display }: Loop, typed: string): Promise<void> {
+  const { log, elsewhere } = await commands.addressee("/loop-branch", { reads: true });
+  const { state } = log;
   const repository = await Repository.open(ctx).catch(() => undefined);
   const chain = repository && state.owner.session && new Chain(repository, chainOf(state));
-  if (!repository || !chain || !(await chain.tip())) {
+  if (!repository || !chain || !(await chain.tip()))
     throw new Refusal(
       "This session has no checkpoints to make a branch of. Turn them on with /loop --checkpoint.",
     );
-  }
   if (state.unsaved && !driver.on && !elsewhere) {
     const snapshots = new Snapshots(repository);
     await chain.addLate(await snapshots.begin(), state.unsaved);
     snapshots.forget();
   }
   const [history, head] = [await readChain(repository, chainOf(state)), await repository.commitOf("HEAD")];
-  const stayed = !state.open && state.head === (history.base.commit || "none");
-  if (stayed && head !== history.base.commit && (await repository.descends(head, history.base.commit)))
-    history.base = { commit: head, at: Infinity };
-  return [repository, history, state];
-}
-
-async function makeBranch(loop: Loop, typed: string): Promise<void> {
-  const [repository, history, state] = await historyFor(loop);
-  const [name, base] = [
-    splitWords(typed).join(" ") || `loop-${state.owner.session.slice(-8)}`,
-    history.base.commit,
-  ];
-  const { old, reached } = await admitBranch(repository, name, history);
-  const whole = await outline(repository, history, base);
-  // Once the user has taken the branch's work and gone on, so does the branch.
-  const start = old && !(base && (await repository.descends(base, old))) ? old : base;
-  const { commits } = old ? await outline(repository, history, start, reached) : whole;
-  if (commits.length > 0) await writeCommits(repository, name, start, commits);
-  else if (!old) return loop.display.say("No kept round has work that HEAD lacks, so no branch was made.");
-  const count =
-    commits.length > 0 ? plural(commits.length, old ? "more commit" : "commit") : "every kept round";
-  const byRounds = [state.head || "HEAD", ...(base ? [`^${base}`] : [])];
-  const warnings = await caveats(repository, `refs/heads/${name}`, byRounds, whole);
-  const text = joined(
-    "\n",
-    `The branch ${name} has ${count}. To read it:\n  git log -p ${base && `${base.slice(0, 10)}..`}${shellWord(name)}`,
-    ...warnings,
-    ...(await lastSteps(repository, name, base, whole)),
-  );
-  loop.display.say(text, whole.mixed.length > 0 ? "warning" : "info");
+  // Commits since the last round are the user's, and the branch builds on them.
+  const movedSince = !state.open && state.head === (history.base || "none") && head !== history.base;
+  if (movedSince && (await repository.descends(head, history.base)))
+    Object.assign(history, { base: head, baseAt: Infinity });
+  const name = splitWords(typed).join(" ") || `loop-${state.owner.session.slice(-8)}`;
+  display.say(await new Branch(repository, history, name).make(state.head || "HEAD"));
 }
 
 // The feature

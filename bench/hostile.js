@@ -32,6 +32,9 @@ const UNITS = [
   "<!--",
   "- [ ] ",
   "a: [1 ms ",
+  "a.md ",
+  "| cat ",
+  "FAIL\n",
 ];
 const LEADS = [
   "",
@@ -82,6 +85,9 @@ const READERS = {
   figure: (text) => loop.findScore(text.replaceAll("a", "a "), "a"),
   report: loop.internals.headline,
   boxes: loop.internals.openBoxesIn,
+  "file names": (text) => loop.internals.markdownFiles(text, [import.meta.dirname]),
+  output: (text) => loop.internals.excerpt(text, 4000),
+  pipe: loop.internals.pipeWarning,
   verdict: loop.readVerdict,
   error(errorMessage) {
     loop.errorKind({ stopReason: "error", errorMessage });

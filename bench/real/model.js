@@ -38,7 +38,7 @@ function turn(message) {
   return `${REPLY}${code ?? text}<|im_end|>\n`;
 }
 
-/** One script for each run that goes on at a time. Each has a prompt cache of its own. */
+/** One script for each run that goes on at a time. Each has a prompt cache of its own, and is told when a run begins. */
 export async function loadModel(count) {
   const { getLlama, TokenBias } = await binding();
   const llama = await getLlama({ gpu: false, build: "never", maxThreads: availableParallelism() });
@@ -47,12 +47,15 @@ export async function loadModel(count) {
   const banned = [...model.iterateAllTokens()].filter((token) => BANNED.test(model.detokenize([token])));
   const tokenBias = TokenBias.for(model).set(banned, "never");
 
-  async function attempt(sequence, { body }) {
+  /** The binding trims a cache only while no reply is being written, so the others wait for that. */
+  let trimming;
+
+  async function attempt(sequence, { body }, isFirst) {
     const prompt = model.tokenize(
       `${HEADER}${body.messages.map(turn).join("")}${REPLY}${FENCE}python\n`,
       true,
     );
-    await sequence.adaptStateToTokens(prompt.slice(0, -1), false);
+    await (trimming = sequence.adaptStateToTokens(prompt.slice(0, -1), false));
     const cached = sequence.nextTokenIndex;
     // Left to itself, the binding would give the same seed to replies that begin in the same second.
     const seed = Math.floor(Math.random() * 2 ** 31);
@@ -62,11 +65,13 @@ export async function loadModel(count) {
     const options = { ...SAMPLING, tokenBias, seed, repeatPenalty };
     for await (const token of sequence.evaluate(prompt.slice(cached), options)) {
       written.push(token);
+      await trimming;
       if (written.length >= REPLY_TOKENS || model.detokenize(written.slice(-3)).includes(FENCE)) break;
     }
     const usage = {
       prompt_tokens: prompt.length,
-      prompt_tokens_details: { cached_tokens: cached },
+      // What another run has left in the cache saves time, but counts as read.
+      prompt_tokens_details: { cached_tokens: isFirst ? model.tokenize(HEADER, true).length : cached },
       completion_tokens: written.length,
     };
     return { ...write(SOLUTION, model.detokenize(written).split(FENCE)[0]), usage };
@@ -75,6 +80,8 @@ export async function loadModel(count) {
   const saved = { text: SAVED, usage: { prompt_tokens: 0, completion_tokens: 0 } };
   return Array.from({ length: count }, () => {
     const sequence = context.getSequence();
-    return (request) => (request.afterTool ? saved : attempt(sequence, request));
+    let attempts = 0;
+    const script = (request) => (request.afterTool ? saved : attempt(sequence, request, attempts++ === 0));
+    return { script, begin: () => (attempts = 0) };
   });
 }

@@ -100,34 +100,38 @@ async function play(box, way, task) {
   return { solved, attempts: ending?.rounds ?? attempts, ...figures };
 }
 
+/** `pending` has each task's runs. They follow one another, as their first prompts begin alike. */
 async function playAll(pending) {
   console.error("The model's code is executed on this machine.");
   if (values.model) {
-    const most = `${pending.length} runs on ${values.model}, each of which stops at $${budget}`;
+    const most = `${pending.flat().length} runs on ${values.model}, each of which stops at $${budget}`;
     console.error(`This will spend money: ${most}. Ctrl+C within 10 s cancels.`);
     await sleep(10_000);
   }
   mkdirSync(out, { recursive: true });
   if (!existsSync(extension)) copyFileSync(join(ROOT, "index.ts"), extension);
-  const scripts = values.model ? [undefined] : await loadModel(AT_ONCE);
-  const work = async (script) => {
+  const workers = values.model ? [{}] : await loadModel(AT_ONCE);
+  const work = async ({ script, begin }) => {
     const box = await createSandbox(script, { contextWindow: WINDOW, keep: false });
     try {
-      for (let run; (run = pending.shift());) {
-        const result = JSON.stringify(await play(box, run.way, run.task));
-        writeFileSync(resultFile(run.way, run.task), result);
-        console.error(`${run.way} ${run.task.number}: ${result}`);
+      while (pending.length > 0) {
+        for (const { way, task } of pending.shift()) {
+          begin?.();
+          const result = JSON.stringify(await play(box, way, task));
+          writeFileSync(resultFile(way, task), result);
+          console.error(`${way} ${task.number}: ${result}`);
+        }
       }
     } finally {
       await box.close();
     }
   };
-  await Promise.all(scripts.map(work));
+  await Promise.all(workers.map(work));
 }
 
-const runs = ways.flatMap((way) => tasks.map((task) => ({ way, task })));
-const pending = runs.filter(({ way, task }) => !existsSync(resultFile(way, task)));
-if (pending.length > 0) await playAll(pending);
+const isPending = ({ way, task }) => !existsSync(resultFile(way, task));
+const pending = tasks.map((task) => ways.map((way) => ({ way, task })).filter(isPending));
+if (pending.flat().length > 0) await playAll(pending);
 const saved = (way) => tasks.map((task) => JSON.parse(readFileSync(resultFile(way, task), "utf8")));
 console.log(
   `${values.model ?? HUB_MODEL}\n\n${table(Object.fromEntries(ways.map((way) => [way, saved(way)])))}`,

@@ -7,7 +7,7 @@ export const CHECK = ["python3", "../check.py"];
 export const ATTEMPTS = 4;
 
 /** The options of each way. The shell loop is `until check; do pi -p "$goal"; done`, and loads no extension. */
-export const WAYS = { shell: undefined, checked: "", fresh: "--fresh", unstick: "--unstick" };
+export const WAYS = { shell: undefined, checked: "", unstick: "--unstick", fresh: "--fresh" };
 
 /** What a task's number leaves when divided by 5. The tasks that leave 0 or 2 are kept for a later check. */
 const REMAINDERS = { tuning: [1], reported: [3, 4] };

@@ -65,6 +65,7 @@ sideBySide("--keep-best", () => {
       const { instruction } = await box.round(3);
       assert.match(instruction, /Score: 60 \(time, lower is better\)\. Best: 60[^]*scored 90\. .*taken back/);
       assert.doesNotMatch(instruction, /regression/);
+      assert.match((await box.round(5)).instruction, /scored 59\.5\. .*a gain under 2% counts as noise/);
       assert.match((await box.round(6)).text, /Round 2 .*score 90, taken back[^]*Round 5 .*score 40, kept/);
       assert.match(stderr, /^∞ loop #2\/6 .*check ✓ · score 90 · taken back · 3 files · took/m);
       assert.match(stderr, /^5 +\d+s +\$0\.20 +✓ +40\* +kept +1 +Did 5\.$/m);
@@ -121,7 +122,10 @@ sideBySide("--keep-best", () => {
       await pi.type(
         `/loop Work --keep-best --check 'test $LOOP_ROUND = 0 -o -f ../go || sleep 600; test ! -f second' --max 1`,
       );
-      await box.request(2);
+      assert.match(
+        (await box.request(2)).instruction,
+        /A round that makes a passing check fail is taken back/,
+      );
       await pi.kill();
       pi = await startPi(box, "--continue");
       await pi.shows(/#1\/1 checking/);

@@ -45,7 +45,7 @@ sideBySide("/loop-branch", () => {
       const { code, stderr } = await print(box, "--continue", "/loop-branch night");
       assert.equal(code, 0, stderr);
       assert.doesNotMatch(stderr, /uncommitted|reset -q night/);
-      assert.match(stderr, /made 1 commit during rounds.*repeats its work/);
+      assert.match(stderr, /made 1 commit during rounds.*repeats that work/);
       assert.match(stderr, /differ from the branch in: PROGRESS\.md, notes\.txt\n/);
       assert.equal(
         git("log", "--format=%an: %s", `${start}..night`),

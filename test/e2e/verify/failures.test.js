@@ -9,10 +9,12 @@ import {
   LISTENER,
   prefixBreaks,
   rounds,
+  rows,
   scenario,
   sharedPi,
   sideBySide,
   startPi,
+  until,
   write,
 } from "../../harness/scenario.js";
 
@@ -73,6 +75,8 @@ sideBySide("a failure that outlives an edit", () => {
         ({ afterTool, instruction }) => !afterTool && /another approach/.test(instruction),
       );
       assert.equal(told[0].round, 4);
+      const saved = box.requests.filter(({ instruction }) => /fails after your last edit/.test(instruction));
+      assert.deepEqual([...new Set(saved.map(({ round }) => round))], [2, 3]);
       assert.deepEqual([attention(pi), prefixBreaks(box.requests)], [["plateau"], 0]);
       await pi.notice(/same way for 10 rounds/);
     },
@@ -93,6 +97,14 @@ sideBySide("a failure that outlives an edit", () => {
     },
   );
 
+  scenario("is not spoken of once the check passes", { script: doing("echo 1 > code") }, async (box) => {
+    const pi = await sharedPi(box);
+    await pi.type('/loop Work --check "echo no; test -e ../mended" --delay 3s');
+    await until(() => rows(box).length === 1);
+    box.write({ "../mended": "" });
+    assert.match((await box.round(2)).instruction, /passes \(exit 0\)[^]*Use your tools\.$/);
+  });
+
   for (const options of ["", "--checkpoint"]) {
     scenario(
       `is not one after a write that changed nothing ${options}`,
@@ -103,7 +115,7 @@ sideBySide("a failure that outlives an edit", () => {
         await pi.type(`/loop Work --check "echo no; false" ${options}`);
         assert.match(
           (await box.round(2)).instruction,
-          /tools\.\n\nThe last round wrote code with the content that it already had\.$/,
+          /tools\.\n\nThe last round wrote code with the content that it already had\.\n\nThe check fails with that content, so try another approach\.$/,
         );
         assert.doesNotMatch((await box.round(3)).instruction, /already had/);
       },
