@@ -62,8 +62,10 @@ sideBySide("from a second Pi", () => {
       await box.round(1);
       const text = `leave the "lexer" alone --max 1 $(exit)`;
       assert.equal((await second(box, `/loop-tell ${text}`)).code, 0);
-      const told = await until(() => box.requests.find(({ last }) => last === text));
-      assert.ok((await box.round(told.round + 11)).text.includes(`- ${text}`));
+      await until(() => box.requests.find(({ last }) => last === text));
+      // The message may come just after a handover, in a request that has no round.
+      const latest = box.requests.findLast(({ round }) => round).round;
+      assert.ok((await box.round(latest + 11)).text.includes(`- ${text}`));
     },
   );
 
