@@ -42,6 +42,7 @@ const RESTART = { first: 1, most: 30 };
 const BRAKE = { first: 2, most: 240 };
 
 const SECONDS = {
+  draw: 0.05,
   heartbeat: 0.25,
   watchdog: 15,
   restore: 1.5,
@@ -2944,6 +2945,12 @@ class Display extends LoopPart {
     if (isDisposed(this.loop.ctx)) return;
     if (this.loop.ctx.hasUI) this.loop.ctx.ui.notify(text, level);
     else process.stderr.write(`${text}\n`);
+  }
+
+  /** The terminal UI gives every notice that it has yet to draw the text of the latest. */
+  async sayAndDraw(text: string): Promise<void> {
+    this.say(text);
+    if (!isDisposed(this.loop.ctx) && this.loop.ctx.mode === "tui") await sleep(SECONDS.draw * 1000);
   }
 
   warn(text: string): void {
@@ -7034,7 +7041,7 @@ class RoundFiles {
         `${users} was there before the loop, and is untracked. To exempt such a file, add it to .git/info/exclude.`,
       this.patch.found.strayed && "HEAD or the index still holds that work. The model is told so.",
     );
-    this.loop.display.say(text);
+    await this.loop.display.sayAndDraw(text);
   }
 
   /** Another repository is named once it has changed; any other path at once. */

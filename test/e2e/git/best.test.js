@@ -17,6 +17,7 @@ import {
   subjects,
   until,
 } from "../../harness/scenario.js";
+import { startTerminal } from "../../harness/terminal.js";
 
 const files = { ms: "100\n", notes: "one\ntwo\nthree\nfour\nfive\nsix\n" };
 const CHECK = `--check 'echo "$LOOP_ROUND $LOOP_BEST" >> ../checks; echo "time: $(cat ms) ms"; test ! -f broken'`;
@@ -80,6 +81,20 @@ sideBySide("--keep-best", () => {
         bestRound: 5,
         checkpoint: chainIn(git),
       });
+    },
+  );
+
+  scenario(
+    "the last round's take-back stays on the screen above the ending",
+    { files, script: doing("echo 150 > ms") },
+    async (box) => {
+      commitAll(box);
+      const terminal = await startTerminal(box);
+      await terminal.type(`${FASTER} --max 1`);
+      assert.match(
+        await terminal.shows(/limit was reached/),
+        /Round 1 was taken back: ms[^]*The loop is off/,
+      );
     },
   );
 
