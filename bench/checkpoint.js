@@ -4,7 +4,9 @@ import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { SessionManager } from "@earendil-works/pi-coding-agent";
-import { INITIAL, internals } from "../index.ts";
+import { WorkingTree } from "../features/git/working-tree.ts";
+import { patched } from "../features/rounds/state.ts";
+import { INITIAL } from "../features/stored.ts";
 import { commitAll } from "../test/harness/git.js";
 import { sleep } from "../test/harness/wait.js";
 import { median, timed } from "./measure.js";
@@ -29,14 +31,14 @@ export async function checkpointTimes(size) {
   for (const { git } of [plain, looped]) git("status");
   const sessionManager = SessionManager.inMemory(looped.project);
   const display = { say: console.error, warn: console.error, warnOnce() {}, isNews: () => true };
-  const tree = new internals.WorkingTree({
+  const tree = new WorkingTree({
     ctx: { cwd: looped.project, sessionManager },
     display,
     store: { rounds: () => [] },
   });
   let state = { ...INITIAL, options: { checkpoint: true }, owner: { session: "bench" } };
   const perform = async (name) => {
-    state = internals.patched(state, await tree.perform(state, (files) => files[name]()));
+    state = patched(state, await tree.perform(state, (files) => files[name]()));
   };
   const times = { git: [], after: [], both: [] };
   for (let round = 0; round < ROUNDS; round++) {

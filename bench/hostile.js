@@ -1,5 +1,22 @@
 // Times the parser and the detectors on text made to upset regular expressions.
-import * as loop from "../index.ts";
+import { parseCommand } from "../features/command/parse.ts";
+import { headline } from "../features/rounds/replies.ts";
+import { workOf } from "../features/rounds/sameness.ts";
+import {
+  feedStream,
+  isDegenerate,
+  isNearCopy,
+  NEW_STREAM,
+  Repeats,
+  runDetector,
+} from "../features/unstick/detectors.ts";
+import { claimIn } from "../features/verify/claims.ts";
+import { figureAt, findFigure } from "../features/verify/figures.ts";
+import { markdownFiles, openBoxesIn } from "../features/verify/lists.ts";
+import { excerpt } from "../features/verify/output.ts";
+import { pipeWarning } from "../features/verify/scripts.ts";
+import { readVerdict } from "../features/verify/verdicts.ts";
+import { errorKind, readReset, Refusal } from "../index.ts";
 
 const UNITS = [
   ..." \n\t\"'`“‘„-—\\>0a我.*_",
@@ -56,42 +73,43 @@ const LEADS = [
 
 function parse(text) {
   try {
-    loop.parseCommand(text);
+    parseCommand(text);
   } catch (error) {
-    if (!(error instanceof loop.Refusal)) throw error;
+    if (!(error instanceof Refusal)) throw error;
   }
 }
 
 function stream(text) {
-  let state = loop.NEW_STREAM;
-  const runs = loop.internals.runDetector(Infinity);
+  let state = NEW_STREAM;
+  const runs = runDetector(Infinity);
   for (let at = 0; at < text.length; at += 200) {
-    state = loop.feedStream(state, text.slice(at, at + 200));
-    loop.isDegenerate(state);
+    state = feedStream(state, text.slice(at, at + 200));
+    isDegenerate(state);
     runs(text.slice(at, at + 200));
   }
 }
 
 function repetition(text) {
-  const round = { reply: text, calls: [] };
-  loop.repeatsItself(round, [round]);
-  loop.repeatCounter()({ name: "bash", args: { command: text }, result: [{ type: "text", text }] });
+  const call = { name: "bash", args: { command: text }, result: [{ type: "text", text }] };
+  isNearCopy(text, text);
+  workOf([call], true);
+  new Repeats().add(call, false);
 }
 
 const READERS = {
   "command line": parse,
-  claim: loop.readClaim,
-  score: (text) => loop.readScore(loop.findScore(text) ?? text),
-  figure: (text) => loop.findScore(text.replaceAll("a", "a "), "a"),
-  report: loop.internals.headline,
-  boxes: loop.internals.openBoxesIn,
-  "file names": (text) => loop.internals.markdownFiles(text, [import.meta.dirname]),
-  output: (text) => loop.internals.excerpt(text, 4000),
-  pipe: loop.internals.pipeWarning,
-  verdict: loop.readVerdict,
+  claim: claimIn,
+  score: (text) => figureAt(findFigure(text)?.text ?? text),
+  figure: (text) => findFigure(text.replaceAll("a", "a "), "a"),
+  report: headline,
+  boxes: openBoxesIn,
+  "file names": (text) => markdownFiles(text, [import.meta.dirname]),
+  output: (text) => excerpt(text, 4000),
+  pipe: pipeWarning,
+  verdict: readVerdict,
   error(errorMessage) {
-    loop.errorKind({ stopReason: "error", errorMessage });
-    loop.internals.readReset(errorMessage, 0);
+    errorKind({ stopReason: "error", errorMessage });
+    readReset(errorMessage, 0);
   },
   repetition,
   stream,

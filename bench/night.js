@@ -1,6 +1,13 @@
 // Counts the requests of an eight-hour night on the policy alone.
-import * as loop from "../index.ts";
+import { turnedOn } from "../features/command/start.ts";
+import { judgedRound, openedRound } from "../features/rounds/judge.ts";
+import { patched } from "../features/rounds/state.ts";
+import { INITIAL } from "../features/stored.ts";
+import { afterCheck } from "../features/verify/ranking.ts";
+import { readRounds } from "../index.ts";
 import { call, error, reply, tick } from "../test/harness/entries.js";
+
+import { emptyLog, facts, next, prepared, ranRound } from "../test/harness/states.js";
 
 const SECONDS = 8 * 3600;
 const BLOCKED = "LOOP_BLOCKED: I need the key.";
@@ -23,21 +30,20 @@ const requestsIn = (entries) => entries.filter(({ message }) => message.role ===
 
 /** Asks `next` all night, on a clock of its own. An attempt at a round and a check take a second each. */
 function play({ options = {}, model }) {
-  const { afterCheck, afterRun, judged, next, patched } = loop.internals;
-  let [state, entries, requests] = [loop.turnedOn(loop.INITIAL, "G", options, 0), [], 0];
+  let [state, entries, requests] = [turnedOn(INITIAL, "G", options, 0), [], 0];
   for (let now = 1; now < SECONDS * 1000;) {
-    const step = next(state, { now, cost: 0, since: 0, notBefore: 0, done: [] });
+    const step = next(prepared(state), facts({ now }));
     if (step.do === "wait") now = step.until;
-    else if (step.do === "judge") state = judged(state, now);
-    else if (step.task === "recheck") state = patched(state, afterCheck(state, GREEN, (now += 1000), 1000));
+    else if (step.do === "judge") state = judgedRound(state, now);
+    else if (step.name === "recheck") state = patched(state, afterCheck(state, GREEN, (now += 1000), 1000));
     else if (step.do === "send") {
-      const added = model({ round: loop.opened(state).iteration });
+      const added = model({ round: openedRound(state).iteration });
       const earlier = state.open ? entries : [];
-      state = loop.opened(state);
+      state = openedRound(state);
       entries = [...earlier, tick(state.iteration, now), ...added];
       requests += requestsIn(added);
-      state = afterRun({ ...loop.emptyLog(), state }, loop.readRounds(entries), { now: (now += 1000) });
-    } else throw new Error(`These nights have no ${step.task ?? step.do}`);
+      state = ranRound({ ...emptyLog(), state }, readRounds(entries), { now: (now += 1000) });
+    } else throw new Error(`These nights have no ${step.name ?? step.do}`);
   }
   return requests;
 }

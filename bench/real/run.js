@@ -1,20 +1,13 @@
 // Runs HumanEval on a real model, with a shell loop and with pi-loop. Finished runs are not repeated.
 // npm run bench:real -- [--tune] [--model provider/id [--max-cost USD]] [--out FOLDER] [--tasks FILE] [WAY …]
 import { execFile } from "node:child_process";
-import {
-  copyFileSync,
-  existsSync,
-  mkdirSync,
-  readdirSync,
-  readFileSync,
-  rmSync,
-  writeFileSync,
-} from "node:fs";
+import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { createInterface } from "node:readline";
 import { parseArgs } from "node:util";
+import { copyPackage } from "../../test/harness/copies.js";
 import { launch } from "../../test/harness/pi.js";
-import { createSandbox, ROOT } from "../../test/harness/sandbox.js";
+import { createSandbox } from "../../test/harness/sandbox.js";
 import { sleep } from "../../test/harness/wait.js";
 import { CACHE, HUB_MODEL, humanEval } from "./fetch.js";
 import { loadModel, SYSTEM_PROMPT, WINDOW } from "./model.js";
@@ -41,7 +34,7 @@ if (!(budget > 0)) throw new Error("--max-cost takes an amount in dollars.");
 
 const out = resolve(values.out ?? join(CACHE, "results", values.model ?? HUB_MODEL));
 /** A copy, so that a resumed benchmark goes on with the code that it began with. */
-const extension = join(out, "index.ts");
+const extension = join(out, "pi-loop");
 const tasks = readTasks(values.tasks ?? humanEval(), values.tune ? "tuning" : "reported");
 const folderOf = (way, { number }) => join(out, way, `${number}`);
 const resultFile = (way, task) => join(folderOf(way, task), "result.json");
@@ -109,7 +102,7 @@ async function playAll(pending) {
     await sleep(10_000);
   }
   mkdirSync(out, { recursive: true });
-  if (!existsSync(extension)) copyFileSync(join(ROOT, "index.ts"), extension);
+  if (!existsSync(extension)) copyPackage(extension);
   const workers = values.model ? [{}] : await loadModel(AT_ONCE);
   const work = async ({ script, begin }) => {
     const box = await createSandbox(script, { contextWindow: WINDOW, keep: false });

@@ -1,21 +1,19 @@
 // npm run soak -- [--seed N] [--rounds N] [--faults N] [--break NAME]
-import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { rmSync } from "node:fs";
 import { parseArgs } from "node:util";
-import { ROOT } from "../../test/harness/sandbox.js";
+import { changedCopy } from "../../test/harness/copies.js";
 import { runSoak } from "./soak.js";
 
-/** To show that the soak can fail: what it must report, and the edits to a copy of index.ts. */
+/** To show that the soak can fail: what it must report, and the edits to a copy of the package. */
 const WATCHDOG = /(?<=watchdog: setInterval\(\(\) => )void this\.wake\(\)/;
 const BREAKS = {
   gate: [
     /two rounds ran at once/,
     [WATCHDOG, "this.restartJob()"],
-    [/(?<=this\.job && |aborted \|\| !)ctx\.isIdle\(\)/g, "true"],
+    [/(?<=this\.job \|\| !this\.loop\.|aborted \|\| !)ctx\.isIdle\(\)/g, "true"],
   ],
   watchdog: [/was dead/, [WATCHDOG, "{}"]],
-  restore: [/was dead/, [/await made\.commands\.open\(reason\);/, ""]],
+  restore: [/was dead/, [/await restore\(made, reason\)/, "await Promise.resolve()"]],
   brake: [/not slowed/, [/const BRAKE = .*/, "const BRAKE = { first: 0, most: 0 };"]],
   chain: [/not in the chain/, [/tree && !found\.committed,/, "false,"]],
   guard: [/protected file/, [/options\.protect \? this\.snapshots/, "false ? this.snapshots"]],
@@ -32,15 +30,9 @@ const { values } = parseArgs({
 
 function brokenCopy(name) {
   if (!BREAKS[name]) throw new Error(`--break takes one of: ${Object.keys(BREAKS).join(", ")}`);
-  let source = readFileSync(join(ROOT, "index.ts"), "utf8");
-  for (const [code, broken] of BREAKS[name].slice(1)) {
-    if (!code.test(source)) throw new Error(`index.ts has no ${code} to break`);
-    source = source.replace(code, broken);
-  }
-  const directory = mkdtempSync(join(tmpdir(), "pi-loop-broken-"));
-  process.on("exit", () => rmSync(directory, { recursive: true }));
-  writeFileSync(join(directory, "index.ts"), source);
-  return join(directory, "index.ts");
+  const { folder } = changedCopy(BREAKS[name].slice(1));
+  process.on("exit", () => rmSync(folder, { recursive: true }));
+  return folder;
 }
 
 const started = Date.now();

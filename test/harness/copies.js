@@ -1,34 +1,40 @@
-// Changed copies of index.ts, and what tsc says to them.
+// Copies of the package, changed or not, and what tsc says to them.
 import assert from "node:assert/strict";
 import { spawnSync } from "node:child_process";
-import { copyFileSync, mkdtempSync, readFileSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
+import { cpSync, globSync, mkdtempSync, readFileSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { ROOT } from "./sandbox.js";
 
-export const SOURCE = readFileSync(join(ROOT, "index.ts"), "utf8");
-const REGION = /^\/\/ #region (\w+)\n[^]*?^\/\/ #endregion\n/gm;
+export const SOURCES = ["index.ts", ...globSync("features/**/*.ts", { cwd: ROOT }).toSorted()];
 
-/** The file without its regions, and with nothing of theirs left in "Assembly". */
-export function coreAlone() {
-  const names = Array.from(SOURCE.matchAll(REGION), ([, name]) => name);
-  assert.deepEqual(names, ["verify", "git", "unstick", "prepare", "exports"]);
-  return SOURCE.replace(REGION, "")
-    .replace("= [verify, git, unstick];", "= [];")
-    .replace(/\.\.\.(?:VERIFY|GIT|UNSTICK|PREPARE)_\w+,?/g, "")
-    .replace(/^const ORDER = [^;]*/m, (order) => order.replace(/\[[^\]]*\]/g, '[] as "none"[]'))
-    .replace(/(?<=const TASKS: .*)= \{\s*\}/, "= {} as never");
+export function copyPackage(to) {
+  for (const name of ["index.ts", "features", "package.json", "package-lock.json"]) {
+    cpSync(join(ROOT, name), join(to, name), { recursive: true });
+  }
 }
 
-export function typeErrors(source) {
+/** Each edit is made in the first file that has its text. Gives the copy, and the place of each edit as tsc names it. */
+export function changedCopy(edits) {
   const folder = mkdtempSync(join(tmpdir(), "pi-loop-copy-"));
-  writeFileSync(join(folder, "index.ts"), source);
-  for (const name of ["package.json", "tsconfig.json"]) copyFileSync(join(ROOT, name), join(folder, name));
-  symlinkSync(join(ROOT, "node_modules"), join(folder, "node_modules"));
-  const { stdout, status } = spawnSync(join(ROOT, "node_modules/.bin/tsc"), {
-    cwd: folder,
-    encoding: "utf8",
+  copyPackage(folder);
+  const read = (file) => readFileSync(join(folder, file), "utf8");
+  const places = edits.map(([right, wrong]) => {
+    const file = SOURCES.find((name) => read(name).split(right).length > 1);
+    assert.ok(file, `The source has no ${right}`);
+    const line = read(file).split(right)[0].split("\n").length;
+    writeFileSync(join(folder, file), read(file).replace(right, wrong));
+    return `${file}(${line},`;
   });
+  return { folder, places };
+}
+
+export function typeErrors(edits, project = "tsconfig.json") {
+  const { folder, places } = changedCopy(edits);
+  for (const name of ["tsconfig.json", "tsconfig.lone.json"]) cpSync(join(ROOT, name), join(folder, name));
+  symlinkSync(join(ROOT, "node_modules"), join(folder, "node_modules"));
+  const tsc = join(ROOT, "node_modules/.bin/tsc");
+  const { stdout } = spawnSync(tsc, ["-p", project], { cwd: folder, encoding: "utf8" });
   rmSync(folder, { recursive: true });
-  return status === 0 ? "" : stdout || "tsc did not run";
+  return { errors: stdout, places };
 }

@@ -15,7 +15,7 @@ import { startModel } from "./model.js";
 
 export const ROOT = join(import.meta.dirname, "../..");
 export const PI = join(ROOT, "node_modules/.bin/pi");
-/** Set EXTENSION to run the end-to-end tests on another copy of index.ts, and see them fail. */
+/** Set EXTENSION to run the end-to-end tests on another copy of the package, and see them fail. */
 const EXTENSION = process.env.EXTENSION ?? ROOT;
 
 /** Every reply of a priced model costs 10 cents: 10 tokens at $10,000 a million. */

@@ -1,9 +1,13 @@
 // States and facts for the tests of the policy.
 import assert from "node:assert/strict";
 import test from "node:test";
-import { INITIAL, internals, opened, turnedOn } from "../../index.ts";
-
-const { afterCheck, judged, next, patched } = internals;
+import { turnedOn } from "../../features/command/start.ts";
+import { FEATURES } from "../../features/index.ts";
+import { judgedRound, openedRound } from "../../features/rounds/judge.ts";
+import { patched } from "../../features/rounds/state.ts";
+import { INITIAL } from "../../features/stored.ts";
+import { afterCheck } from "../../features/verify/ranking.ts";
+import { afterRun, instruction as plainInstruction, next as plainNext } from "../../index.ts";
 
 export function table(name, read, rows) {
   test(name, () => {
@@ -12,7 +16,19 @@ export function table(name, read, rows) {
 }
 
 export const started = (options = {}) => turnedOn(INITIAL, "G", options, 0);
-export const facts = (more) => ({ now: 1000, cost: 0, since: 0, notBefore: 0, done: [], ...more });
+export const CALM = 7;
+export const facts = (more) => ({ now: 1000, cost: 0, since: 0, calm: CALM, notBefore: 0, ...more });
+/** All that goes before an instruction has been done. */
+export const prepared = (state) => ({ ...state, lookedIn: CALM, hashedIn: CALM, begunIn: CALM });
+
+// The plain loop's functions, as the package calls them.
+export const next = (state, given) => plainNext(state, given, FEATURES);
+export const instruction = (state, window) => plainInstruction(state, FEATURES, window);
+export const emptyLog = () => FEATURES.emptyLog();
+export function ranRound(log, rounds, seen) {
+  const background = { log, rounds: (count) => rounds.slice(-count) };
+  return afterRun(background, { now: 0, nearlyFull: () => false, ...seen }, FEATURES);
+}
 export const checked = (passed, score) => ({
   passed,
   status: passed ? "exit 0" : "exit 1",
@@ -41,7 +57,7 @@ export function failure(more) {
 }
 
 /** A round has just ended. */
-export const over = (state, more, found = {}) => ({ ...opened(state), outcome: outcome(more), found });
+export const over = (state, more, found = {}) => ({ ...openedRound(state), outcome: outcome(more), found });
 export const broke = (state, more) => ({
   ...over(state, { end: "broke", tools: 0 }),
   failure: failure(more),
@@ -52,12 +68,12 @@ export const measured = (state, result, at = 1000, ms = 0) =>
 
 /** The states after some rounds, each given as its outcome. */
 export function after(state, outcomes) {
-  return outcomes.map((more) => (state = judged(over(state, more), 1000)));
+  return outcomes.map((more) => (state = judgedRound(over(state, more), 1000)));
 }
 
 /** What `next` says, in a word or two. */
 export function stepOf(state, more) {
   const step = next(state, facts(more));
   if (step.do === "wait") return `wait ${(step.until - facts(more).now) / 1000}`;
-  return step.task ?? (step.ending ? `stop ${step.ending}` : step.do);
+  return step.name ?? (step.ending ? `stop ${step.ending}` : step.do);
 }

@@ -1,7 +1,7 @@
 import { execFile } from "node:child_process";
-import { cpSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
+import { copyPackage, SOURCES } from "../harness/copies.js";
 import { PI, ROOT } from "../harness/sandbox.js";
 import {
   assert,
@@ -19,11 +19,6 @@ import { freePort, heavy } from "../harness/wait.js";
 const run = (box, command, args, cwd = box.project) =>
   promisify(execFile)(command, args, { cwd, env: { ...box.env, npm_config_offline: "true" } });
 
-function copyPackage(to) {
-  for (const name of ["index.ts", "package.json", "package-lock.json"])
-    cpSync(join(ROOT, name), join(to, name));
-}
-
 async function assertLoops(box, ...args) {
   const { code, stderr } = await print(box, ...args, "/loop Work --max 2");
   assert.deepEqual([code, box.requests.length], [0, 4], stderr);
@@ -38,8 +33,8 @@ sideBySide("installing, outside the checkout", () => {
     await assertLoops(box, "-e", ".");
   });
 
-  scenario("index.ts alone in the extensions folder", options, async (box) => {
-    cpSync(join(ROOT, "index.ts"), join(box.home, "extensions/loop.ts"));
+  scenario("a copy of the folder among the extensions", options, async (box) => {
+    copyPackage(join(box.home, "extensions/pi-loop"));
     await assertLoops(box);
   });
 
@@ -67,8 +62,8 @@ sideBySide("installing, outside the checkout", () => {
       const { stdout } = await run(box, "npm", ["pack", "--json", "--pack-destination", box.root], ROOT);
       const [{ filename, files }] = JSON.parse(stdout);
       assert.deepEqual(
-        files.map(({ path }) => path).filter((path) => !path.endsWith(".md")),
-        ["LICENSE", "index.ts", "package.json"],
+        new Set(files.map(({ path }) => path).filter((path) => !/^(?:docs|README)/.test(path))),
+        new Set(["CHANGELOG.md", "LICENSE", ...SOURCES, "package.json"]),
       );
       await run(box, PI, ["install", `npm:pi-loop@file:${join(box.root, filename)}`]);
     });

@@ -1,7 +1,8 @@
 // Runs the commands of docs/recipes.md as they are printed there.
 
-import { cpSync, existsSync, readFileSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
+import { copyPackage } from "../harness/copies.js";
 import { ROOT } from "../harness/sandbox.js";
 import {
   assert,
@@ -211,7 +212,7 @@ sideBySide("recipes", () => {
       `a GitHub Actions job that ends as ${ending} delivers a branch`,
       { files: PROJECT, script: rounds({ act: costly }) },
       async (box) => {
-        cpSync(join(ROOT, "index.ts"), join(box.project, "tools/loop.ts"));
+        copyPackage(join(box.project, "tools/pi-loop"));
         const remote = withRemote(box);
         Object.assign(box.env, {
           RUNNER_TEMP: box.root,

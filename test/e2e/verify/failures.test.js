@@ -115,7 +115,7 @@ sideBySide("a failure that outlives an edit", () => {
         await pi.type(`/loop Work --check "echo no; false" ${options}`);
         assert.match(
           (await box.round(2)).instruction,
-          /tools\.\n\nThe last round wrote code with the content that it already had\.\n\nThe check fails with that content, so try another approach\.$/,
+          /tools\.\n\nThe last round wrote code with the content that it already had\. The check fails with that content, so try another approach\.$/,
         );
         assert.doesNotMatch((await box.round(3)).instruction, /already had/);
       },

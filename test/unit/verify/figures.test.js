@@ -1,12 +1,13 @@
+import { figureAt, findFigure, scoreOf } from "../../../features/verify/figures.ts";
+import replies from "../../fixtures/replies.json" with { type: "json" };
 import assert from "node:assert/strict";
 import test from "node:test";
-import { internals } from "../../../index.ts";
 import figures from "../../fixtures/figures.json" with { type: "json" };
 import { table } from "../../harness/states.js";
 
 function read(text, name, unit = null) {
-  const sighting = internals.findFigure(text, name);
-  return sighting ? internals.scoreOf(sighting, unit) : {};
+  const sighting = findFigure(text, name);
+  return sighting ? scoreOf(sighting, unit) : {};
 }
 
 test("lines as tools print them", () => {
@@ -62,3 +63,32 @@ test("a line that leaves doubt is quoted, and so is a unit that cannot be conver
   assert.match(read("TOTAL  120  30  75%", "TOTAL").warning, /^"TOTAL 120 30 75%" is ignored/);
   assert.match(read("speed: 80 MB/s", "speed", "ms").warning, /80 MB\/s.*was in ms/);
 });
+
+const scoreIn = (output, name) => figureAt(findFigure(output, name)?.text ?? "")?.value;
+
+table("scores", (output) => scoreIn(output), [
+  ["SCORE: 87", 87],
+  ["\ufeffscore:87.5\r\n", 87.5],
+  ["\x1b[1mScore:\x1b[0m \x1b[31m-3\x1b[0m", -3],
+  ["SCORE: -   12", -12],
+  ["SCORE: -0", 0],
+  ["SCORE: −.5", -0.5],
+  ["SCORE: 1e3", 1000],
+  ["SCORE: 87% of lines", 87],
+  ["SCORE: 1\nSCORE: 2\nHIGH SCORE: 3", 2],
+  ...[
+    "SCORE: 87,5",
+    "SCORE: 87.25,5",
+    "SCORE: 12 345",
+    "SCORE: 1.2.3",
+    "SCORE: 1\nSCORE:",
+    "SCORE: 1e999",
+    "no score",
+  ].map((output) => [output, undefined]),
+]);
+
+table("named scores", ([name, output]) => scoreIn(output, name), [
+  ...replies.scores.map(({ line, name, score }) => [[name, line], score ?? undefined]),
+  [["time (ms)", "time (ms) = 3\r\ntime (ms) = 4\r\nSCORE: 9"], 4],
+  [["a.b", "axb: 1"], undefined],
+]);

@@ -1,8 +1,8 @@
+import { markdownFiles, openBoxesIn } from "../../../features/verify/lists.ts";
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, relative } from "node:path";
 import { after } from "node:test";
-import { internals } from "../../../index.ts";
 import { table } from "../../harness/states.js";
 
 const folder = mkdtempSync(join(tmpdir(), "pi-loop-lists-"));
@@ -14,8 +14,7 @@ for (const name of ["TODO.md", "docs/Plan.MD", "my list.md", "list.md", "任务.
 table(
   "Markdown files in a text",
   (text) =>
-    internals
-      .markdownFiles(text, [folder])
+    markdownFiles(text, [folder])
       .map((path) => relative(folder, path))
       .join(),
   [
@@ -30,3 +29,9 @@ table(
     ["Mend md5.js, NOTODO.md, old/TODO.md, TODO.mdx and TODO.md.bak", ""],
   ],
 );
+
+table("open boxes", (text) => openBoxesIn(text).join("|"), [
+  ["- [ ] a\r\n\t* [ ] b\r\n1. [ ] c\n> + [ ] d", "a|b|c|d"],
+  ["- [x] a\n- [X] b\nUse - [ ] for a box\n```\n- [ ] c\n```\n<!--\n- [ ] d\n-->", ""],
+  ["- [ ] Parse <!--\n- [ ] b\n<!-- a note -->", "Parse <!--|b"],
+]);

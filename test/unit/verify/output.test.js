@@ -3,9 +3,8 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import test from "node:test";
 import fc from "fast-check";
-import { internals } from "../../../index.ts";
+import { excerpt } from "../../../features/verify/output.ts";
 
-const { excerpt } = internals;
 const ASSERTIONS = {
   jest: /Expected: 90\n +Received: 95/,
   pytest: /assert 95 == 90/,

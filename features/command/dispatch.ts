@@ -1,0 +1,106 @@
+// Takes a line of input that is a command of the loop, and hands it to the code for that command.
+import { setTimeout as sleep } from "node:timers/promises";
+import * as Pi from "@earendil-works/pi-coding-agent";
+import {
+  COMMAND,
+  COMMANDS,
+  joined,
+  Loop,
+  type Opener,
+  readVerb,
+  Refusal,
+  runsElsewhere,
+} from "../../index.ts";
+import { makeBranch } from "../git/branch/branch.ts";
+import { Headless } from "../headless.ts";
+import { own } from "../own.ts";
+import { Preparation } from "../prepare.ts";
+import { ownerElsewhere } from "../remote/addresses.ts";
+import { STOP_VERBS } from "../remote/inbox.ts";
+import { tell } from "../remote/messages.ts";
+import { nameOthers } from "../remote/reach.ts";
+import { showStatus } from "../report/status.ts";
+import { complete, helpText, SUBCOMMAND_HELP } from "./help.ts";
+import { parseCommand, withGoal } from "./parse.ts";
+import { CommandQueue } from "./queue.ts";
+import { commandMeant, type Subcommand, SUBCOMMANDS } from "./slips.ts";
+import { startLoop } from "./start.ts";
+import { stopLoop } from "./stop.ts";
+import { expanded } from "./templates.ts";
+
+const RUNNERS: Record<Subcommand, (loop: Loop, args: string) => Promise<void>> = {
+  branch: makeBranch,
+  tell,
+  off: (loop, args) => stopLoop(loop, /^now\b/i.test(args) ? "off-now" : "off"),
+  "off-now": (loop) => stopLoop(loop, "off-now"),
+};
+
+/** Says whether the text was a command. */
+export async function take(loop: Loop, text: string): Promise<boolean> {
+  const [queue, headless] = [own(loop, CommandQueue), own(loop, Headless)];
+  const prompt = headless.promptIn(text);
+  const [typed, name] = COMMAND.exec(prompt) ?? [];
+  const subcommand = SUBCOMMANDS.find((known) => known === name?.toLowerCase());
+  if (!typed || (name && !subcommand)) return false;
+  const [args, attached] = [prompt.slice(typed.length).trim(), text.slice(0, -prompt.length).trim()];
+  const verb = subcommand ?? readVerb(args);
+  const stops = STOP_VERBS.some((stop) => stop === verb);
+  const { startSignal } = queue;
+  const obey = async (): Promise<void> => {
+    if (loop.driver.mode.is === "off") loop.store.reread();
+    try {
+      if (subcommand) await RUNNERS[subcommand](loop, joined("\n\n", args, attached));
+      else await dispatch(loop, args, attached, startSignal);
+    } finally {
+      nameOthers(loop, stops ? prompt.trim() : "/loop status");
+    }
+  };
+  const done = stops ? queue.atOnce(obey) : queue.inTurn(obey);
+  // The terminal UI holds back the next line, which may be a stop, until this returns.
+  if (loop.ctx.mode !== "tui") await done;
+  await headless.hold(own(loop, Preparation));
+  return true;
+}
+
+async function dispatch(loop: Loop, args: string, attached: string, signal: AbortSignal): Promise<void> {
+  const { pi, display } = loop;
+  const command = parseCommand(args);
+  if (command.verb === "help") return display.say(helpText());
+  if (command.verb === "status") return showStatus(loop);
+  if (command.verb) return stopLoop(loop, command.verb);
+  // After `--`, the user has said that it is a goal.
+  const meant = !/(?<!\S)--(?!\S)/.test(args) && commandMeant(command.goal ?? "");
+  if (meant) {
+    throw new Refusal(`Did you mean ${meant}? Nothing has changed. As a goal: /loop -- ${command.goal}`);
+  }
+  const rival = ownerElsewhere(loop);
+  if (rival) throw new Refusal(`${runsElsewhere(rival).message} ${FROM_HERE}`);
+  if (own(loop, Preparation).running) {
+    throw new Refusal("Wait for --prepare to end, or stop it with /loop-off-now.");
+  }
+  const typed = joined("\n\n", attached, command.goal && expanded(pi, command.goal));
+  return startLoop(loop, { ...withGoal(typed, command.options), warning: command.warning }, signal);
+}
+
+const FROM_HERE = "From here, you can use /loop status, /loop-tell, /loop pause and /loop-off.";
+/** Time for a run to begin. */
+const STARTING_MS = 1500;
+
+/** Pi also takes piped text that happens to begin with /loop for the command. */
+async function takeFromPi(loop: Loop, text: string): Promise<void> {
+  if (await loop.take(text)) return;
+  loop.pi.sendUserMessage(text);
+  await sleep(STARTING_MS);
+  await own(loop, Headless).hold(own(loop, Preparation));
+}
+
+export function registerCommands(pi: Pi.ExtensionAPI, open: Opener): void {
+  const register = (name: string, description: string): void =>
+    pi.registerCommand(name, {
+      description,
+      getArgumentCompletions: name === "loop" ? complete : undefined,
+      handler: async (args, ctx) => takeFromPi(await open(ctx), joined(" ", `/${name}`, args)),
+    });
+  register("loop", `${COMMANDS.loop} (/loop help)`);
+  for (const name of SUBCOMMANDS) register(`loop-${name}`, SUBCOMMAND_HELP[name].description);
+}

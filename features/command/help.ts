@@ -1,0 +1,42 @@
+// `/loop help`, and completion.
+import * as Tui from "@earendil-works/pi-tui";
+import { COMMANDS, joined } from "../../index.ts";
+import { OPTION_ROWS } from "./options.ts";
+import { OFFERED_VERBS, type Subcommand } from "./slips.ts";
+
+export const SUBCOMMAND_HELP: Record<Subcommand, { usage: string; description: string }> = {
+  branch: { usage: "[NAME]", description: "Make a branch of the kept rounds" },
+  tell: { usage: "<text>", description: "Send the loop a message, also from another Pi" },
+  off: { usage: "", description: COMMANDS["loop-off"] },
+  "off-now": { usage: "", description: COMMANDS["loop-off-now"] },
+};
+
+/** The commands come last, and stopping last of all: a small screen shows only the end. */
+export function helpText(): string {
+  const options = OPTION_ROWS.map(([name, { kind, help, default: usual }]) =>
+    joined(" ", `  --${name} ${kind.placeholder}`.padEnd(25), help, usual && `(${kind.write(usual)})`),
+  );
+  const commands = Object.entries(SUBCOMMAND_HELP).map(
+    ([name, { usage, description }]) => `/loop-${name} ${usage}`.padEnd(26) + description.toLowerCase(),
+  );
+  return `${options.join("\n")}
+D is 90s, 10m, 1h30m or 2d. The value off clears an option.
+Example: /loop Improve the test coverage --max-cost 5 --max-time 8h
+/loop <goal> [options]    work on the goal until stopped
+/loop [options]           the same, with the last goal
+/loop status              show how it is going
+/loop pause               hold after this round; /loop goes on
+${commands.join("\n")}`;
+}
+
+/** Pi replaces the whole argument with the item's value, so the value repeats what came before. */
+export function complete(typed: string): Tui.AutocompleteItem[] | null {
+  const word = typed.split(/\s/).at(-1) ?? "";
+  const before = typed.slice(0, typed.length - word.length);
+  const flags = OPTION_ROWS.map(([name, { help }]) => ({ label: `--${name}`, description: help }));
+  const verbs = before ? [] : [...OFFERED_VERBS, "prepare"].map((label) => ({ label }));
+  const items = [...verbs, ...flags].filter(({ label }) => label.startsWith(word));
+  // Enter accepts an open list, so a bare /loop or a finished word must not open one.
+  if (!word || items.some(({ label }) => label === word)) return null;
+  return items.map((item) => ({ ...item, value: before + item.label }));
+}

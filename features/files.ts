@@ -1,0 +1,39 @@
+// Reading files that may be missing, huge or not files at all.
+import * as fs from "node:fs";
+import { homedir } from "node:os";
+import { resolve } from "node:path";
+import { fromJson, statOf } from "../index.ts";
+
+export const PROGRESS_FILE = "PROGRESS.md";
+
+export function isProgress(path: string): boolean {
+  return path.split(/[/\\]/).at(-1) === PROGRESS_FILE;
+}
+
+export function expandPath(cwd: string, path: string): string {
+  return resolve(cwd, path.replace(/^~(?=\/)/, homedir));
+}
+
+/** Up to `bytes` from one end of a regular file; nothing if it cannot be read. */
+export function peek(path: string, end: "start" | "end", bytes: number): Buffer {
+  const stat = statOf(path);
+  const content = Buffer.alloc(stat?.isFile() ? Math.min(bytes, stat.size) : 0);
+  if (!stat || content.length === 0) return content;
+  let file: number | undefined;
+  try {
+    file = fs.openSync(path, "r");
+    return content.subarray(
+      0,
+      fs.readSync(file, content, { position: end === "start" ? 0 : stat.size - content.length }),
+    );
+  } catch {
+    return Buffer.alloc(0);
+  } finally {
+    if (file !== undefined) fs.closeSync(file);
+  }
+}
+
+/** For files that the loop itself has written. */
+export function readJson<Content>(path: string): Content | undefined {
+  return fromJson(peek(path, "start", Infinity).toString()) as Content | undefined;
+}

@@ -1,0 +1,65 @@
+// Refuses --checkpoint, --keep-best and --protect where they could not hold.
+import { randomUUID } from "node:crypto";
+import { join, posix } from "node:path";
+import * as Ai from "@earendil-works/pi-ai";
+import { clip, LINE, Loop, type Options, Refusal } from "../../index.ts";
+import { checkpoints, type Given, guards } from "../command/options.ts";
+import { splitWords } from "../text.ts";
+import { fieldsOf, fromBytes, parentOf, records, UNCOVERED } from "./entries.ts";
+import { lstatOf, piFiles, whyUncovered } from "./ignored.ts";
+import { Repository, runGit } from "./repository.ts";
+
+export async function admitGit({ ctx, display }: Loop, options: Options, given: Given): Promise<void> {
+  if (!checkpoints(options)) return;
+  const repository = await Repository.open(ctx).catch((error: unknown) => {
+    throw new Refusal(
+      `--checkpoint, --keep-best and --protect need a git repository. ${Ai.formatThrownValue(error)}`,
+    );
+  });
+  if (await isIgnoredFolder(repository)) {
+    const cause = `The repository at ${repository.root} ignores this folder, so no round here can be saved or taken back.`;
+    if (guards(options))
+      throw new Refusal(`${cause} Run git init here, or leave out --keep-best and --protect.`);
+    display.warn(cause);
+  }
+  if (given.protect && !options.prepare) await admitProtected(repository, splitWords(options.protect ?? ""));
+}
+
+/** A rule like `*` leaves the folder itself alone, and may let some of its files in. */
+async function isIgnoredFolder(repository: Repository): Promise<boolean> {
+  const folder = parentOf(repository.progress);
+  const ignores = (path: string): Promise<boolean> =>
+    repository.succeeds(["check-ignore", "--no-index", "-z", "--stdin"], { input: records([`./${path}`]) });
+  if (folder && (await ignores(folder))) return true;
+  const anyName = posix.join(folder, randomUUID());
+  return (
+    (await ignores(anyName)) && !(await runGit(["ls-files", "-co", "--exclude-standard"], repository.ctx))
+  );
+}
+
+/** Refuses a pathspec that matches nothing, or something that could not be put back. */
+async function admitProtected({ ctx, root }: Repository, pathspecs: string[]): Promise<void> {
+  const list = async (how: string, specs: string[]): Promise<string[]> =>
+    fieldsOf(
+      await runGit(["ls-files", how, "--full-name", "--exclude-standard", "--", ...specs], ctx).catch(
+        () => "",
+      ),
+    );
+  for (const pathspec of pathspecs) {
+    if ((await list("-zco", [pathspec])).length > 0) continue;
+    throw new Refusal(`--protect ${clip(pathspec, LINE)} matches no file that git sees in ${ctx.cwd}.`);
+  }
+  const [tracked, isPrivate] = [new Set(await list("-zc", pathspecs)), piFiles(root, ctx)];
+  for (const path of await list("-zco", pathspecs)) {
+    const file = join(root, fromBytes(path));
+    const stat = lstatOf(file);
+    const found =
+      typeof stat === "object" &&
+      (stat.isDirectory() ? UNCOVERED.repository : whyUncovered(file, stat, tracked.has(path)));
+    const gap = isPrivate(path) ? UNCOVERED.private : stat === "unreadable" ? UNCOVERED.unreadable : found;
+    if (gap)
+      throw new Refusal(
+        `--protect cannot guard ${fromBytes(path)}: ${gap}. A pathspec like :!PATH leaves a path out.`,
+      );
+  }
+}

@@ -1,0 +1,179 @@
+// /loop-branch: writes the branch, and says how to take or undo its work.
+import { join } from "node:path";
+import { clip, joined, Loop, oneLine, type Part, plural, Refusal, statOf } from "../../../index.ts";
+import { addressee } from "../../remote/reach.ts";
+import { saysSomething } from "../../rounds/replies.ts";
+import { SCREEN_WIDTH, shellWord, splitWords, SUBJECT } from "../../text.ts";
+import { Chain } from "../chain.ts";
+import { differences, fromBytes, gitMode, gitQuoted, namesOf, toBytes } from "../entries.ts";
+import { LOOP_IDENTITY, Repository } from "../repository.ts";
+import { Snapshots } from "../snapshots.ts";
+import { chainOf, REMEMBERED_PATHS } from "../state.ts";
+import { type ChainRound, type History, readChain } from "./history.ts";
+import { outline } from "./outline.ts";
+
+const TRAILER = "Pi-Loop-Checkpoint";
+
+/** Git then fails where it would have made up a name from the machine's. */
+const STRICT_IDENTITY = {
+  GIT_CONFIG_PARAMETERS: joined(" ", process.env.GIT_CONFIG_PARAMETERS, "'user.useConfigOnly=true'"),
+};
+
+export async function makeBranch(loop: Loop, typed: string): Promise<void> {
+  const { ctx, driver, display } = loop;
+  const { log, elsewhere } = await addressee(loop, "/loop-branch", { reads: true });
+  const { state } = log;
+  const repository = await Repository.open(ctx).catch(() => undefined);
+  const chain = repository && state.owner.session && new Chain(repository, chainOf(state));
+  if (!repository || !chain || !(await chain.tip()))
+    throw new Refusal(
+      "This session has no checkpoints to make a branch of. Turn them on with /loop --checkpoint.",
+    );
+  if (state.unsaved && !driver.on && !elsewhere) {
+    const snapshots = new Snapshots(repository);
+    await chain.addLate(await snapshots.begin(), state.unsaved);
+    snapshots.forget();
+  }
+  const [history, head] = [await readChain(repository, chainOf(state)), await repository.commitOf("HEAD")];
+  // Commits since the last round are the user's, and the branch builds on them.
+  const movedSince = !state.open && state.head === (history.base || "none") && head !== history.base;
+  if (movedSince && (await repository.descends(head, history.base)))
+    Object.assign(history, { base: head, baseAt: Infinity });
+  const name = splitWords(typed).join(" ") || `loop-${state.owner.session.slice(-8)}`;
+  display.say(await new Branch(repository, history, name).make(state.head || "HEAD"));
+}
+
+/** Makes or extends one branch of ordinary commits. */
+class Branch {
+  private readonly repository: Repository;
+  private readonly history: History;
+  private readonly name: string;
+  private readonly ref: string;
+
+  constructor(repository: Repository, history: History, name: string) {
+    this.repository = repository;
+    this.history = history;
+    this.name = name;
+    this.ref = `refs/heads/${name}`;
+  }
+
+  /** `roundsHead` is where the last round left HEAD. Gives what the user is told. */
+  async make(roundsHead: string): Promise<string> {
+    const {
+      repository,
+      name,
+      history: { base },
+    } = this;
+    const [old, reached] = await this.admit();
+    const whole = await outline(repository, this.history, base);
+    // Once the user has taken the branch's work and gone on, so does the branch.
+    const start = old && !(await repository.descends(base, old)) ? old : base;
+    const { commits } = old ? await outline(repository, this.history, start, reached) : whole;
+    if (commits.length > 0) await this.write(start, commits);
+    else if (!old) return "No kept round has work that HEAD lacks, so no branch was made.";
+    const count = commits.length && plural(commits.length, old ? "more commit" : "commit");
+    const range = [roundsHead, `^${this.ref}`, `^${base || this.ref}`];
+    const own = Number(await repository.line(["rev-list", "--count", "--ignore-missing", ...range, "--"]));
+    return joined(
+      "\n",
+      `The branch ${name} has ${count || "every kept round"}. To read it:`,
+      `  git log -p ${base && `${base.slice(0, 10)}..`}${shellWord(name)}`,
+      own && `The model, or you, made ${plural(own, "commit")} during rounds. The branch repeats that work.`,
+      allNames("These may also hold uncommitted work of yours, which is in the branch too", whole.mixed),
+      allNames("Left out, as git ignores them", whole.ignored),
+      allNames("Your files differ from the branch in", await repository.differingFrom(this.ref)),
+      (await repository.isSet("commit.gpgSign", false)) &&
+        "Despite commit.gpgSign, the commits are unsigned.",
+      await this.howToTake(),
+      whole.mixed.length === 0 && (await this.howToUndo()),
+    );
+  }
+
+  /** The commit that the branch is at, if it exists, and the place in the chain that it has reached. */
+  private async admit(): Promise<[old: string, reached?: number]> {
+    const { repository, name, ref } = this;
+    const valid = await repository.line(["check-ref-format", "--branch", name]).catch(() => "");
+    if (valid !== toBytes(name)) throw new Refusal(`"${clip(name, 40)}" is not a valid name for a branch.`);
+    const stays = "so it stays as it is. Choose another name.";
+    const worktrees = await repository.run(["worktree", "list", "--porcelain"]);
+    if (worktrees.includes(toBytes(`\nbranch ${ref}\n`)))
+      throw new Refusal(`The branch ${name} is checked out, ${stays}`);
+    const old = await repository.commitOf(ref);
+    if (!old) return [old];
+    const format = `--format=%(trailers:key=${TRAILER},valueonly)`;
+    const source = await repository.line(["log", "-1", "--no-show-signature", format, old, "--"]);
+    if (!this.history.commits.includes(source))
+      throw new Refusal(`The branch ${name} holds other commits, ${stays}`);
+    return [old, this.history.commits.indexOf(source)];
+  }
+
+  /** One process writes all commits. It signs none, and moves a branch only forwards. */
+  private async write(start: string, commits: ChainRound[]): Promise<void> {
+    const { repository } = this;
+    const named = await repository.succeeds(["var", "GIT_COMMITTER_IDENT"], { env: STRICT_IDENTITY });
+    const who = (role: string) =>
+      repository.line(["var", `GIT_${role}_IDENT`], { env: named ? {} : LOOP_IDENTITY });
+    const people = `author ${await who("AUTHOR")}\ncommitter ${await who("COMMITTER")}`;
+    const stream = commits.flatMap((round, i) => {
+      const message = toBytes(branchMessage(round));
+      return [
+        `commit ${toBytes(this.ref)}\n${people}\ndata ${message.length}\n${message}`,
+        ...(i === 0 && start ? [`from ${start}`] : []),
+        ...round.changes.flatMap(({ path, to }) => (to ? [] : `D ${gitQuoted(path)}`)),
+        ...round.changes.flatMap(({ path, to }) =>
+          to ? `M ${gitMode(to)} ${to.id} ${gitQuoted(path)}` : [],
+        ),
+      ];
+    });
+    await repository.run(["fast-import", "--quiet", "--done"], { input: `${stream.join("\n")}\ndone\n` });
+  }
+
+  /** Git refuses a merge while the files hold the same work uncommitted. */
+  private async howToTake(): Promise<Part> {
+    const { repository, ref } = this;
+    const [head, name] = [await repository.commitOf("HEAD"), shellWord(this.name)];
+    if (await repository.descends(head, ref)) return undefined;
+    const work = differences(await repository.files(this.history.base), await repository.files(ref));
+    const uncommitted = new Set(await repository.differingFrom(head));
+    if (!work.some(({ path }) => uncommitted.has(path))) return `To take the work:\n  git merge ${name}`;
+    const effect = "(this unstages, and changes no file):";
+    const reset = `git reset -q ${name}${statOf(join(repository.ctx.cwd, this.name)) ? " --" : ""}`;
+    if (!head) return `To take the work ${effect}\n  ${reset}`;
+    return (await repository.descends(ref, head))
+      ? `To take the work ${effect}${pasteable(`git merge-base --is-ancestor HEAD ${name} &&`, reset)}`
+      : `To switch to the branch ${effect}${pasteable(`git symbolic-ref HEAD ${shellWord(ref)} &&`, "git reset -q")}`;
+  }
+
+  private async howToUndo(): Promise<Part> {
+    const { repository } = this;
+    const base = (this.history.base || (await repository.line(["mktree"]))).slice(0, 10);
+    const input = await repository.bytes(["diff-tree", "-p", "--binary", base, this.ref]);
+    if (!(await repository.succeeds(["apply", "-R", "--check"], { input }))) return undefined;
+    const diff = `git diff-tree -p --binary ${base} ${shellWord(this.name)} -- :/ |`;
+    return `To undo only that work:${pasteable(diff, 'git -C "$(git rev-parse --show-toplevel)" apply -R')}`;
+  }
+}
+
+function branchMessage({ commit, title, facts, report, changes }: ChainRound): string {
+  const [, round, subject = ""] = /^Round (\d+): (.*)/.exec(title) ?? [];
+  const says = subject !== "(no report)" && saysSomething(subject);
+  const results = facts.filter((fact) => !/kept$/i.test(fact));
+  return joined(
+    "\n\n",
+    says ? subject : clip(`Change ${namesOf(changes)}`, SUBJECT),
+    report !== subject && report,
+    [`Round: ${round}`, ...results].join("\n"),
+    `${TRAILER}: ${commit}\n`,
+  );
+}
+
+/** A command that an 80-column screen wraps could not be pasted into a shell. */
+function pasteable(first: string, second: string): string {
+  return `\n  ${first}${first.length + second.length + 3 > SCREEN_WIDTH ? "\n    " : " "}${second}`;
+}
+
+function allNames(lead: string, paths: string[]): Part {
+  const shown = paths.slice(0, REMEMBERED_PATHS).map((path) => oneLine(fromBytes(path)));
+  const more = paths.length - shown.length;
+  return shown.length && `${lead}: ${joined(", ", ...shown, more && `and ${more} more`)}`;
+}

@@ -1,0 +1,57 @@
+// Reads the rounds that were kept from the chain.
+import { headOfOlderChain } from "../../older.ts";
+import { type Change, fieldsOf, fileMode } from "../entries.ts";
+import { Repository } from "../repository.ts";
+
+/** A round that was not taken back. `at` is its place in the chain. */
+export interface ChainRound {
+  at: number;
+  commit: string;
+  before: string; // The commit with the files as it began.
+  title: string;
+  facts: string[];
+  report: string;
+  changes: Change[];
+}
+
+export interface History {
+  commits: string[];
+  rounds: ChainRound[];
+  last: string; // The commit with the files as the loop left them.
+  base: string; // Where the user last put HEAD.
+  baseAt: number; // When in the chain that was.
+}
+
+export async function readChain(repository: Repository, ref: string): Promise<History> {
+  const format = "--format=%H %ct%n%B";
+  const log = await repository.bytes(["log", "-z", "--reverse", "--no-show-signature", format, ref, "--"]);
+  const history: History = { commits: [], rounds: [], last: "", base: "", baseAt: 0 };
+  let before = "";
+  for (const [at, text] of fieldsOf(log.toString()).entries()) {
+    const [, commit = "", time = "", title = "", body = ""] = /^(\w+) (\d+)\n(.*)\s*([^]*)/.exec(text) ?? [];
+    const [facts = "", ...rest] = body.trim().split("\n\n");
+    const head = /^Head: (\w+)$/.exec(facts)?.[1];
+    if (head) Object.assign(history, { base: head.replace("none", ""), baseAt: at });
+    else if (at === 0) history.base = await headOfOlderChain(repository, time);
+    const stays = !/^Before round \S+ \w/.test(title) && !/taken back$/i.test(facts);
+    const round = { at, commit, before, title, facts: facts.split("\n"), report: rest.join("\n\n") };
+    if (stays && title.startsWith("Round ")) history.rounds.push({ ...round, changes: [] });
+    if (stays) history.last = commit;
+    if (!title.endsWith("were put back")) before = commit;
+    history.commits.push(commit);
+  }
+  await readChanges(repository, history.rounds);
+  return history;
+}
+
+async function readChanges(repository: Repository, rounds: ChainRound[]): Promise<void> {
+  const input = rounds.map(({ commit, before }) => `${commit} ${before}\n`).join("");
+  const diffs = await repository.run(["diff-tree", "-r", "-z", "--always", "--stdin"], { input });
+  const commitOrChange = /(?:\w+|:(\d+) (\d+) (\w+) (\w+) \w\0([^\0]+))\0/g;
+  const entry = (mode = "", id = "") => (Number(mode) ? { mode: fileMode(mode), id } : undefined);
+  let i = -1;
+  for (const [, from, to, fromId, toId, path] of diffs.matchAll(commitOrChange)) {
+    if (path) rounds[i]?.changes.push({ path, from: entry(from, fromId), to: entry(to, toId) });
+    else i++;
+  }
+}

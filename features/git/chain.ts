@@ -1,0 +1,83 @@
+// The chain: the loop's commits under refs/pi-loop.
+import { clip, joined, Loop, oneLine, type Part, type State } from "../../index.ts";
+import { reportLine } from "../rounds/state.ts";
+import { LONGEST_REPORT } from "../text.ts";
+import { type Snapshot, toBytes } from "./entries.ts";
+import { gitBytes, LOOP_IDENTITY, Repository } from "./repository.ts";
+import { goesBack } from "./state.ts";
+
+export const SAVED_LATE = "Saved late";
+
+/** The loop's commits, off every branch. */
+export class Chain {
+  private readonly repository: Repository;
+  private readonly ref: string;
+
+  constructor(repository: Repository, ref: string) {
+    this.repository = repository;
+    this.ref = ref;
+  }
+
+  async tip(): Promise<{ commit: string; tree: string; subject: string } | undefined> {
+    const format = "--format=%(objectname) %(tree) %(subject)";
+    const line = await this.repository.line(["for-each-ref", format, this.ref]);
+    const [commit = "", tree = "", ...words] = line.split(" ");
+    return commit ? { commit, tree, subject: words.join(" ") } : undefined;
+  }
+
+  /** Adds a tree unless it is there last, and gives the chain's end. `movedTo` is where the user has put HEAD. */
+  async add({ tree }: Snapshot, message: string, movedTo?: string): Promise<string> {
+    const { repository } = this;
+    const tip = await this.tip();
+    if (tip?.tree === tree && !movedTo) return tip.commit;
+    const head = tip ? movedTo : (await repository.commitOf("HEAD")) || "none";
+    const call = {
+      input: toBytes(`${joined("\n\n", message, head && `Head: ${head}`)}\n`),
+      env: LOOP_IDENTITY,
+    };
+    const parent = tip ? ["-p", tip.commit] : [];
+    const commit = await repository.line(["commit-tree", "--no-gpg-sign", ...parent, tree], call);
+    await repository.run(["update-ref", this.ref, commit, tip?.commit ?? ""], { env: LOOP_IDENTITY });
+    return commit;
+  }
+
+  /** What has changed since the last snapshot that worked counts as the work of a round that had none. */
+  async addLate(snapshot: Snapshot, round: number): Promise<void> {
+    const tip = await this.tip();
+    if (tip && !tip.subject.startsWith(`Round ${round}:`))
+      await this.add(snapshot, `Round ${round}: (no report)\n\n${SAVED_LATE}`);
+  }
+
+  /** Keeps a tree that has no commit yet from `git gc`, or lets it go. */
+  async pin(snapshot?: Snapshot): Promise<void> {
+    const ref = this.ref.replace("pi-loop", "pi-loop-open");
+    const change = snapshot ? [ref, snapshot.tree] : ["-d", ref];
+    await this.repository.run(["update-ref", ...change], { env: LOOP_IDENTITY });
+  }
+}
+
+/** The first paragraph of the body is the loop's own, and `/loop-branch` reads it. */
+export function roundMessage(state: State, report: string): string {
+  const { found, iteration, check, options } = state;
+  const fate = found.fate === "kept" ? "Kept" : options["keep-best"] && "Not kept";
+  const facts = joined(
+    "\n",
+    found.passed === undefined
+      ? "Not checked"
+      : `Check: ${found.passed ? "passed" : "failed"} (${check?.status})`,
+    found.score !== undefined && `Score: ${found.score}`,
+    found.verdict && `Review: ${oneLine(found.verdict)}`,
+    goesBack(state) ? "To be taken back" : fate,
+  );
+  const subject = `Round ${iteration}: ${reportLine(state) || "(no report)"}`;
+  return joined("\n\n", subject, facts, clip(report.replaceAll("\0", "").trim(), LONGEST_REPORT));
+}
+
+/** For the reviewer. */
+export async function diffSoFar({ ctx, store }: Loop): Promise<Part> {
+  const { firstCommit, tree } = store.state;
+  const end = tree?.end?.split("-")[0];
+  if (!firstCommit || !end) return undefined;
+  const diff = await gitBytes(["diff-tree", "-p", "--stat", firstCommit, end, "--", ":/"], { cwd: ctx.cwd });
+  return `## What has changed since the start\n${diff.toString() || "Nothing."}`;
+}

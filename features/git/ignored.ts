@@ -1,0 +1,137 @@
+// What stays out of every snapshot: what git ignores, and Pi's own files.
+import * as fs from "node:fs";
+import { homedir } from "node:os";
+import { basename, join, relative, resolve, sep } from "node:path";
+import * as Pi from "@earendil-works/pi-coding-agent";
+import { peek } from "../files.ts";
+import { fieldsOf, fromBytes, toBytes, UNCOVERED } from "./entries.ts";
+import { Repository } from "./repository.ts";
+
+/** Bytes of the largest untracked file that is saved. */
+const LARGEST_UNTRACKED = 50_000_000;
+/** A file that is being restored has this name until it is whole. */
+export const HALF_WRITTEN = ".pi-loop-restoring";
+export const REBUILT = /^(?:node_modules|__pycache__)$/;
+
+/** What stays fixed for a round, whatever the round does to .gitignore or to git. */
+export interface Origin {
+  since: number;
+  head: string;
+  rules: string;
+  inodes: number[]; // Those of the files in its first snapshot.
+  branch?: string; // Missing, like the next, in a round that an older release began.
+  ignored?: [path: string, inode?: number][]; // Files, and folders with a slash.
+}
+
+export async function originNow(repository: Repository, since: number): Promise<Origin> {
+  const [head, branch, rules, listing] = await Promise.all([
+    repository.commitOf("HEAD"),
+    repository.line(["branch", "--show-current"]),
+    ignoreRules(repository),
+    repository.run(["ls-files", "-zoi", "--exclude-standard", "--directory"]),
+  ]);
+  const ignored: Origin["ignored"] = fieldsOf(listing).map((path) => [path, inodeOf(repository.at(path))]);
+  return { since, head, branch, rules, ignored, inodes: [] };
+}
+
+/** Every rule that git ignores files by, in one list, the strongest last. */
+export async function ignoreRules(repository: Repository): Promise<string> {
+  const usual = join(process.env.XDG_CONFIG_HOME || join(homedir(), ".config"), "git/ignore");
+  const lists = ["-x", "!.gitignore", "--", ":(glob)**/.gitignore"];
+  const [global, local, listing] = await Promise.all([
+    repository.line(["config", "--path", "--default", usual, "core.excludesFile"]),
+    repository.line(["rev-parse", "--git-path", "info/exclude"]),
+    repository.run(["ls-files", "-zco", "--exclude-standard", ...lists]),
+  ]);
+  const read = (path: string): string =>
+    peek(resolve(repository.root, fromBytes(path)), "start", LARGEST_UNTRACKED).toString("latin1");
+  const outer = [global, local].flatMap((path) => rulesFromRoot("", read(path)));
+  const nested = nestedRules(fieldsOf(listing).map((path) => [path, read(path)]));
+  return [...outer, ...nested, HALF_WRITTEN, ""].join("\n");
+}
+
+export function nestedRules(lists: [path: string, text: string][]): string[] {
+  const outerFirst = lists.toSorted(([a], [b]) => a.length - b.length);
+  return outerFirst.flatMap(([path, text]) => rulesFromRoot(path.slice(0, -".gitignore".length), text));
+}
+
+/** The lines of a folder's .gitignore, rewritten to mean the same from the root. */
+function rulesFromRoot(folder: string, text: string): string[] {
+  const prefix = folder.replace(/[\\*?[]/g, "\\$&").replaceAll("\n", "?");
+  const lines = text.replace(/^\xef\xbb\xbf/, "").split(/\r?\n/);
+  return lines.flatMap((line) => {
+    const [, not = "", pattern = ""] = /^(!?)([^]*)/.exec(line) ?? [];
+    if (!/[^ /]/.test(pattern) || line.startsWith("#")) return [];
+    const anchored = /\/ *[^ ]/.test(pattern);
+    return `${not}/${prefix}${anchored ? pattern.replace(/^\//, "") : `**/${pattern}`}`;
+  });
+}
+
+/** The ignored files and folders that are no longer where they were as the round began. */
+export function movedIgnored(repository: Repository, { ignored = [] }: Origin): string[] {
+  return ignored.flatMap(([path, inode]) => (inodeOf(repository.at(path)) === inode ? [] : path));
+}
+
+/** Whether a file may have left a folder, or one below it, since a time. Nobody keeps their own files in packages. */
+export function mayHaveLost(folder: string, since: number): boolean {
+  if (REBUILT.test(basename(folder))) return false;
+  try {
+    if (fs.lstatSync(folder).mtimeMs > since) return true;
+    const children = fs.readdirSync(folder, { withFileTypes: true });
+    return children.some((child) => child.isDirectory() && mayHaveLost(join(folder, child.name), since));
+  } catch {
+    return true;
+  }
+}
+
+/**
+ * Whether a path from `root` is Pi's own: in its folder, which holds keys, or in that of the sessions.
+ * Of a folder that the project itself lies in, only Pi's files are.
+ */
+export function piFiles(
+  root: string,
+  { cwd, sessionManager }: Pi.ExtensionContext,
+): (path: string) => boolean {
+  const own = { agent: /^(?:[^/]+\.json[^/]*$|sessions\b)/, sessions: /^[^/]+\.jsonl(?:$|\.inbox)/ };
+  const sessions = sessionManager.getSessionFile() ? sessionManager.getSessionDir() : "";
+  const folders = [
+    [Pi.getAgentDir(), own.agent],
+    [join(Pi.getAgentDir(), "auth.json"), own.agent],
+    [sessions, own.sessions],
+  ] as const;
+  const tests = folders.flatMap(([folder, files]) => {
+    if (!fs.existsSync(folder)) return [];
+    const from = (path: string): string =>
+      relative(fs.realpathSync(path), fs.realpathSync(folder)).replaceAll(sep, "/");
+    const [inside, holdsProject] = [toBytes(from(root)), /^[./]*$/.test(from(cwd))];
+    const prefix = inside && `${inside}/`;
+    return (path: string): boolean =>
+      holdsProject
+        ? path.startsWith(prefix) && files.test(path.slice(prefix.length))
+        : path === inside || path.startsWith(prefix);
+  });
+  return (path) => tests.some((test) => test(path));
+}
+
+export function whyUncovered(path: fs.PathLike, stat: fs.Stats, tracked: boolean): string | undefined {
+  if (stat.isSymbolicLink()) return undefined;
+  if (!stat.isFile()) return UNCOVERED.unreadable;
+  if (!tracked && stat.size > LARGEST_UNTRACKED) return UNCOVERED.large;
+  try {
+    fs.accessSync(path, fs.constants.R_OK);
+    return undefined;
+  } catch {
+    return UNCOVERED.unreadable;
+  }
+}
+
+export function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined {
+  try {
+    return fs.lstatSync(path, { throwIfNoEntry: false });
+  } catch (error) {
+    return (error as NodeJS.ErrnoException).code === "ENOTDIR" ? undefined : "unreadable";
+  }
+}
+
+const inodeOf = (path: fs.PathLike): number | undefined =>
+  (lstatOf(path) as Partial<fs.Stats> | undefined)?.ino;

@@ -1,0 +1,233 @@
+// Runs git, in a way that no setting, hook or inherited variable can bend.
+import { spawn } from "node:child_process";
+import { randomUUID } from "node:crypto";
+import { once } from "node:events";
+import * as fs from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { buffer } from "node:stream/consumers";
+import * as Pi from "@earendil-works/pi-coding-agent";
+import { isFile, oneLine } from "../../index.ts";
+import { PROGRESS_FILE } from "../files.ts";
+import {
+  type Change,
+  type Entries,
+  type Entry,
+  fieldsOf,
+  fileMode,
+  fromBytes,
+  gitMode,
+  isBlob,
+  records,
+} from "./entries.ts";
+
+const GIT_SECONDS = 300;
+const BLOBS_AT_ONCE = 200;
+const NO_HOOKS = join(tmpdir(), randomUUID());
+
+interface GitCall {
+  cwd: string;
+  env?: Record<string, string | undefined>;
+  input?: string | Buffer;
+  index?: string; // Without one, a Repository uses the user's.
+}
+
+export const LOOP_IDENTITY = Object.fromEntries(
+  ["AUTHOR", "COMMITTER"].flatMap((role) => [
+    [`GIT_${role}_NAME`, "pi-loop"],
+    [`GIT_${role}_EMAIL`, "pi-loop@localhost"],
+  ]),
+);
+
+/** No hook runs, no inherited variable bends a pathspec, and Ctrl+C does not reach it half way. */
+export async function gitBytes(args: string[], { cwd, env, input = "" }: GitCall): Promise<Buffer> {
+  const off = ["fsmonitor", "splitIndex", "safecrlf", "sparseCheckout", "protectNTFS", "protectHFS"];
+  const config = [`hooksPath=${NO_HOOKS}`, ...off.map((name) => `${name}=false`)];
+  const inherited = Object.entries(process.env).filter(
+    ([name]) => !/^GIT_(?:\w+_PATHSPECS|INDEX_FILE)$/.test(name),
+  );
+  const child = spawn("git", [...config.flatMap((setting) => ["-c", `core.${setting}`]), ...args], {
+    cwd,
+    env: { ...Object.fromEntries(inherited), GIT_OPTIONAL_LOCKS: "0", GIT_NO_REPLACE_OBJECTS: "1", ...env },
+    detached: process.platform !== "win32",
+    signal: AbortSignal.timeout(GIT_SECONDS * 1000),
+  });
+  child.stdin.on("error", () => {}).end(input, "latin1");
+  const [[code], output, errors] = await Promise.all([
+    once(child, "close"),
+    buffer(child.stdout),
+    buffer(child.stderr),
+  ]);
+  if (code !== 0) throw new Error(`git ${args[0]}: ${oneLine(errors.toString())}`);
+  return output;
+}
+
+export async function runGit(args: string[], call: GitCall): Promise<string> {
+  return (await gitBytes(args, call)).toString("latin1");
+}
+
+/** The project's repository, and a folder of the loop's own in it. */
+export class Repository {
+  readonly ctx: Pi.ExtensionContext;
+  readonly root: string;
+  readonly gitFolder: string;
+  /** The project's progress file, which is never part of a change. */
+  readonly progress: string;
+  private readonly rootBytes: string;
+
+  private constructor(ctx: Pi.ExtensionContext, [root = "", gitFolder = "", prefix = ""]: string[]) {
+    this.ctx = ctx;
+    this.root = fromBytes(root);
+    this.gitFolder = fromBytes(gitFolder);
+    this.progress = prefix + PROGRESS_FILE;
+    this.rootBytes = `${root}/`;
+  }
+
+  static async open(ctx: Pi.ExtensionContext): Promise<Repository> {
+    const found = await runGit(["rev-parse", "--show-toplevel", "--absolute-git-dir", "--show-prefix"], {
+      cwd: ctx.cwd,
+    });
+    return new Repository(ctx, found.split("\n"));
+  }
+
+  get folder(): string {
+    return join(this.gitFolder, "pi-loop", this.ctx.sessionManager.getSessionId());
+  }
+
+  /** A file of the loop's own. If the repository has gone, its folder is not made again. */
+  own(name: string): string {
+    if (fs.existsSync(this.gitFolder)) fs.mkdirSync(this.folder, { recursive: true });
+    return join(this.folder, name);
+  }
+
+  at(path: string): Buffer {
+    return Buffer.from(this.rootBytes + path, "latin1");
+  }
+
+  /** Git is told where it is, so that it never finds an outer repository. */
+  bytes(args: string[], { index, ...call }: Partial<GitCall> = {}): Promise<Buffer> {
+    const env = { GIT_DIR: this.gitFolder, GIT_WORK_TREE: this.root, GIT_INDEX_FILE: index, ...call.env };
+    return gitBytes(args, { cwd: this.root, ...call, env });
+  }
+
+  async run(args: string[], call?: Partial<GitCall>): Promise<string> {
+    return (await this.bytes(args, call)).toString("latin1");
+  }
+
+  async line(args: string[], call?: Partial<GitCall>): Promise<string> {
+    return (await this.run(args, call)).trim();
+  }
+
+  async withScratch<Result>(use: (path: string) => Promise<Result>): Promise<Result> {
+    const path = join(this.gitFolder, `pi-loop-${randomUUID()}`);
+    try {
+      return await use(path);
+    } finally {
+      fs.rmSync(path, { recursive: true, force: true });
+    }
+  }
+
+  succeeds(args: string[], call?: Partial<GitCall>): Promise<boolean> {
+    return this.bytes(args, call).then(Boolean, () => false);
+  }
+
+  async isSet(setting: string, usual: boolean): Promise<boolean> {
+    return (await this.line(["config", "--bool", "--default", `${usual}`, setting])) === "true";
+  }
+
+  /** Empty if there is none, as for HEAD before the first commit. */
+  commitOf(name: string, ...filters: string[]): Promise<string> {
+    return this.line(["rev-list", "-1", "--ignore-missing", ...filters, name, "--"]);
+  }
+
+  async descends(commit: string, ancestor: string): Promise<boolean> {
+    return !ancestor || this.succeeds(["merge-base", "--is-ancestor", ancestor, commit]);
+  }
+
+  /** The paths in which the files differ from a commit. A copy of the user's index spares reading most. */
+  differingFrom(commit: string): Promise<string[]> {
+    return this.withScratch(async (index) => {
+      this.copyIndex(index);
+      await this.run(["read-tree", ...(commit ? ["--reset", commit] : ["--empty"])], { index });
+      return fieldsOf(await this.run(["ls-files", "-zmo", "--exclude-standard"], { index })).toSorted();
+    });
+  }
+
+  /** Git distrusts entries that are as new as the index, so the copy keeps its time. */
+  copyIndex(to: string): void {
+    const index = join(this.gitFolder, "index");
+    if (isFile(index)) fs.cpSync(index, to, { preserveTimestamps: true, dereference: true });
+  }
+
+  /** The files of a tree or, without one, of an index. */
+  async files(tree?: string, index?: string): Promise<Entries> {
+    if (tree === "") return new Map();
+    const listing = await this.run(tree ? ["ls-tree", "-rz", tree] : ["ls-files", "-sz"], { index });
+    const lines = listing.matchAll(/(\d+) (?:blob |commit )?(\w+)(?: \d)?\t([^\0]+)\0/g);
+    const files = [...lines].filter(([, mode]) => mode !== "160000");
+    return new Map(files.map(([, mode = "", id = "", path = ""]) => [path, { mode: fileMode(mode), id }]));
+  }
+
+  async *contents<Blob extends Entry>(entries: Blob[]): AsyncGenerator<[Blob, Buffer], void> {
+    for (let i = 0; i < entries.length; i += BLOBS_AT_ONCE) {
+      const batch = entries.slice(i, i + BLOBS_AT_ONCE);
+      const input = batch.map(({ id }) => `${id}\n`).join("");
+      const output = await this.bytes(["cat-file", "--batch=%(objectsize)"], { input });
+      let at = 0;
+      for (const entry of batch) {
+        const start = output.indexOf("\n", at) + 1;
+        const size = Number(output.toString("latin1", at, start));
+        if (Number.isNaN(size)) throw new Error(`git has lost the object ${entry.id}`);
+        yield [entry, output.subarray(start, start + size)];
+        at = start + size + 1;
+      }
+    }
+  }
+
+  store(input: Buffer): Promise<string> {
+    return this.line(["hash-object", "-w", "--no-filters", "--stdin"], { input });
+  }
+
+  /** Brings an index from one side of these changes to the other, and gives its tree. */
+  async writeTree(index: string, changes: Change[]): Promise<string> {
+    const gone = changes.flatMap(({ path, from, to }) =>
+      isBlob(from) && !isBlob(to) ? `0 ${"0".repeat(from.id.length)}\t${path}` : [],
+    );
+    const there = changes.flatMap(({ path, to }) => (isBlob(to) ? `${gitMode(to)} ${to.id}\t${path}` : []));
+    await this.run(["update-index", "-z", "--index-info"], { index, input: records([...gone, ...there]) });
+    return this.line(["write-tree"], { index });
+  }
+
+  /** The changes that `git ls-files` selects with these arguments, in the project directory. */
+  async matching(changes: Change[], selection: string[]): Promise<Change[]> {
+    const anyId = changes.length > 0 && (await this.store(Buffer.alloc(0)));
+    const indexed = (path: string): string => path.replace(/\/\.git$/, "/git");
+    const matched = new Set<string>();
+    for (const side of ["from", "to"] as const) {
+      const lines = changes.flatMap((change) =>
+        change[side]?.id ? `100644 ${anyId}\t${indexed(change.path)}` : [],
+      );
+      if (lines.length === 0) continue;
+      const listing = await this.withScratch(async (index) => {
+        await this.run(["update-index", "-z", "--index-info"], { index, input: records(lines) });
+        return this.run(["ls-files", "-z", "--full-name", ...selection], { index, cwd: this.ctx.cwd });
+      });
+      for (const path of fieldsOf(listing)) matched.add(path);
+    }
+    return changes.filter(({ path }) => matched.has(indexed(path)));
+  }
+
+  /** `ours` without what led from `theirs` to `base`, if the two changes do not meet. */
+  merge(ours: Entry, base: Entry, theirs: Entry): Promise<string | undefined> {
+    return this.withScratch(async (folder) => {
+      fs.mkdirSync(folder);
+      const files: string[] = [];
+      for await (const [, content] of this.contents([ours, base, theirs])) {
+        files.push(join(folder, `${files.length}`));
+        fs.writeFileSync(files.at(-1) ?? "", content);
+      }
+      const result = await this.bytes(["merge-file", "-p", ...files]).catch(() => undefined);
+      return result && this.store(result);
+    });
+  }
+}

@@ -1,0 +1,233 @@
+// One look at the working tree.
+import { hash } from "node:crypto";
+import * as fs from "node:fs";
+import { join, posix } from "node:path";
+import { setImmediate as nextTick } from "node:timers/promises";
+import { statOf } from "../../index.ts";
+import {
+  type Entries,
+  type Entry,
+  fieldsOf,
+  fromBytes,
+  gitQuoted,
+  isLink,
+  parentOf,
+  S_IFLNK,
+  UNCOVERED,
+} from "./entries.ts";
+import { lstatOf, mayHaveLost, movedIgnored, type Origin, piFiles, whyUncovered } from "./ignored.ts";
+import { Repository, runGit } from "./repository.ts";
+
+/** A file this new may be written again within one tick of a coarse clock, so its times prove nothing. */
+const RACY_MS = 2000;
+export const FILES_PER_TICK = 2000;
+
+/** A file as it was when it was last hashed. */
+export interface Hashed {
+  stat: fs.Stats;
+  entry: Entry;
+  racy: boolean;
+}
+
+/** One look at the working tree. It reads bytes and modes itself: git would filter and skip some. */
+export class Scan {
+  readonly entries: Entries = new Map();
+  readonly hashed = new Map<string, Hashed>();
+  private readonly repository: Repository;
+  private readonly known: Map<string, Hashed>;
+  private readonly origin: Origin;
+  private readonly start?: Entries;
+  private readonly isPrivate: (path: string) => boolean;
+  private readonly began = Date.now();
+  private readonly folders = new Map([["", true]]);
+  private readonly fresh: string[] = [];
+  private readonly names = new Map<string, Set<string>>();
+  private inodes?: Set<number>;
+  private ignoredMoved?: boolean;
+  private trustsBirths?: boolean;
+
+  constructor(repository: Repository, known: Map<string, Hashed>, origin: Origin, start?: Entries) {
+    this.repository = repository;
+    this.known = known;
+    this.origin = origin;
+    this.start = start;
+    this.isPrivate = piFiles(repository.root, repository.ctx);
+  }
+
+  async run(): Promise<this> {
+    const { repository } = this;
+    const rules = repository.own("ignored");
+    fs.writeFileSync(rules, this.origin.rules, "latin1");
+    // With no index, git lists every file, whatever flags, conflicts or sparse patterns the user's has.
+    const [listed, indexed] = await Promise.all([
+      repository.run(["ls-files", "-zo", "-X", rules], { index: repository.own("none") }),
+      repository.run(["ls-files", "-z"]),
+    ]);
+    const [tracked, paths] = [new Set(fieldsOf(indexed)), new Set(fieldsOf(listed))];
+    // These may be ignored, or gone.
+    for (const path of [...tracked, ...(this.start?.keys() ?? [])])
+      if (
+        !paths.has(path) &&
+        !this.isPrivate(path) &&
+        this.addFolder(parentOf(path)) &&
+        this.isSpelledSo(path)
+      )
+        paths.add(path);
+    let count = 0;
+    for (const path of paths) {
+      if (++count % FILES_PER_TICK === 0) await nextTick();
+      if (this.isPrivate(path) || path.endsWith("/.git")) continue;
+      if (path.endsWith("/")) await this.addRepository(path.slice(0, -1));
+      else this.add(path, tracked.has(path));
+    }
+    for (const [folder, real] of Array.from(this.folders)) if (real) this.addEmptyFolders(folder);
+    await this.hash();
+    return this;
+  }
+
+  /** Whether a path is a folder that is not reached through a link. */
+  private addFolder(path: string): boolean {
+    const known = this.folders.get(path);
+    if (known !== undefined) return known;
+    const stat = this.addFolder(parentOf(path)) && lstatOf(this.repository.at(path));
+    const real = typeof stat === "object" && stat.isDirectory() && this.isSpelledSo(path);
+    if (real) this.entries.set(path, { mode: stat.mode, id: "" });
+    this.folders.set(path, real);
+    return real;
+  }
+
+  private add(path: string, tracked: boolean): void {
+    const file = this.repository.at(path);
+    const stat = this.addFolder(parentOf(path)) && lstatOf(file);
+    if (!stat) return;
+    if (stat === "unreadable")
+      return void this.entries.set(path, { mode: 0, id: stat, gap: UNCOVERED.unreadable });
+    if (stat.isDirectory()) return void this.addFolder(path);
+    const known = this.known.get(path);
+    if (known && !known.racy && isUntouched(known.stat, stat)) return this.keep(path, known);
+    const source = this.sourceOf(stat);
+    const foreign = source !== undefined;
+    const gap =
+      whyUncovered(file, stat, tracked) ??
+      (source === "ignored" && !this.start?.has(path) ? UNCOVERED.foreign : undefined);
+    if (gap) return void this.entries.set(path, { mode: stat.mode, id: `${stat.size} ${stat.mtimeMs}`, gap });
+    const entry = { mode: stat.isSymbolicLink() ? S_IFLNK : stat.mode, id: "", foreign };
+    this.keep(path, { stat, entry, racy: foreign || stat.ctimeMs > this.began - RACY_MS });
+    this.fresh.push(path);
+  }
+
+  private keep(path: string, hashed: Hashed): void {
+    this.hashed.set(path, hashed);
+    this.entries.set(path, hashed.entry);
+  }
+
+  /** Where a file has been moved in from. One that looks older than the round may also be the round's copy. */
+  private sourceOf({ birthtimeMs, mtimeMs, ino }: fs.Stats): "ignored" | "outside" | undefined {
+    const { repository, origin } = this;
+    // A file system that counts in whole seconds dates a new file back.
+    const born = birthtimeMs || mtimeMs + (mtimeMs % 1000 ? 0 : RACY_MS);
+    if (!this.start || born > origin.since) return undefined;
+    if ((this.inodes ??= new Set(origin.inodes)).has(ino)) return undefined;
+    const hasLost = ([path]: [string, number?]): boolean =>
+      path.endsWith("/") && mayHaveLost(join(repository.root, fromBytes(path)), origin.since);
+    this.ignoredMoved ??=
+      movedIgnored(repository, origin).length > 0 || (origin.ignored?.some(hasLost) ?? true);
+    if (this.ignoredMoved) return "ignored";
+    this.trustsBirths ??= keepsBirths(repository.own("probe"));
+    return this.trustsBirths ? "outside" : undefined;
+  }
+
+  /** A file system that ignores case also finds a file under its name from before a rename. */
+  private isSpelledSo(path: string): boolean {
+    const folder = parentOf(path);
+    const normal = (name: string): string => fromBytes(name).normalize();
+    if (!this.names.has(folder))
+      this.names.set(folder, new Set(this.children(folder)?.map(({ name }) => normal(name))));
+    const names = this.names.get(folder);
+    return !names?.size || names.has(normal(posix.basename(path)));
+  }
+
+  private async addRepository(path: string): Promise<void> {
+    if (!this.addFolder(path)) return;
+    const id = await stampOfRepository(join(this.repository.root, fromBytes(path)));
+    this.entries.set(`${path}/.git`, { mode: 0, id, gap: UNCOVERED.repository });
+  }
+
+  /** Git lists no folder that has no file. */
+  private addEmptyFolders(folder: string): void {
+    if (this.entries.has(`${folder}/.git`)) return;
+    for (const child of this.children(folder) ?? []) {
+      if (!child.isDirectory()) continue;
+      const path = posix.join(folder, child.name);
+      if (this.folders.has(path) || this.isPrivate(path)) continue;
+      for (const empty of this.emptyTree(path) ?? []) this.addFolder(empty);
+    }
+  }
+
+  private emptyTree(folder: string): string[] | undefined {
+    const children = this.children(folder);
+    if (!children?.every((child) => child.isDirectory())) return undefined;
+    const below = children.map(({ name }) => this.emptyTree(`${folder}/${name}`));
+    return below.includes(undefined) ? undefined : [folder, ...below.flatMap((paths) => paths ?? [])];
+  }
+
+  private children(folder: string): fs.Dirent[] | undefined {
+    try {
+      return fs.readdirSync(this.repository.at(folder), { withFileTypes: true, encoding: "latin1" });
+    } catch {
+      // Git lists nothing in such a folder either, so it is named here.
+      if (this.entries.has(folder))
+        this.entries.set(`${folder}/*`, { mode: 0, id: "unreadable", gap: UNCOVERED.unreadable });
+      return undefined;
+    }
+  }
+
+  private async hash(): Promise<void> {
+    const { repository } = this;
+    const files: [string, Entry][] = [];
+    for (const path of this.fresh) {
+      const entry = this.entries.get(path) as Entry;
+      if (isLink(entry)) entry.id = await repository.store(fs.readlinkSync(repository.at(path), "buffer"));
+      else files.push([path, entry]);
+    }
+    if (files.length === 0) return;
+    const input = files.map(([path]) => `${gitQuoted(path)}\n`).join("");
+    const output = await repository.run(["hash-object", "-w", "--no-filters", "--stdin-paths"], { input });
+    const ids = output.split("\n");
+    for (const [i, [, entry]] of files.entries()) entry.id = ids[i] ?? "";
+  }
+}
+
+function isUntouched(a: fs.Stats, b: fs.Stats): boolean {
+  return (
+    a.ctimeMs === b.ctimeMs &&
+    a.mtimeMs === b.mtimeMs &&
+    a.size === b.size &&
+    a.ino === b.ino &&
+    a.mode === b.mode
+  );
+}
+
+/** Whether a time of birth says when a file was made. On macOS and Windows, a copy may have that of its source. */
+function keepsBirths(probe: string): boolean {
+  fs.writeFileSync(probe, "");
+  fs.utimesSync(probe, new Date("2001"), new Date("2001"));
+  return process.platform !== "win32" && fs.lstatSync(probe).birthtimeMs > Date.parse("2002");
+}
+
+/** Changes when a file in another repository does. */
+async function stampOfRepository(cwd: string): Promise<string> {
+  const env = { GIT_DIR: join(cwd, ".git"), GIT_WORK_TREE: cwd };
+  const listing = await runGit(["ls-files", "-zco", "--exclude-standard"], { cwd, env }).catch(() => "");
+  const stamps: string[] = [];
+  for (const name of new Set(fieldsOf(listing).toSorted())) {
+    const path = join(cwd, fromBytes(name));
+    const stat = statOf(path);
+    const nested = stat?.isDirectory() && fs.existsSync(join(path, ".git"));
+    stamps.push(
+      name,
+      nested ? await stampOfRepository(path) : `${stat?.size} ${stat?.mtimeMs} ${stat?.mode}`,
+    );
+  }
+  return hash("sha1", stamps.join("\0"));
+}

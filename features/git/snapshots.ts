@@ -1,0 +1,149 @@
+// Takes, stores and loads the snapshots of a round.
+import { hash } from "node:crypto";
+import * as fs from "node:fs";
+import { join } from "node:path";
+import { isFile } from "../../index.ts";
+import { readJson } from "../files.ts";
+import { adoptBareTree, originOfOlderRound } from "../older.ts";
+import {
+  type Change,
+  differences,
+  type Entries,
+  type Entry,
+  fileMode,
+  fromBytes,
+  gitMode,
+  isBlob,
+  type Snapshot,
+} from "./entries.ts";
+import { type Origin, originNow } from "./ignored.ts";
+import { Repository } from "./repository.ts";
+import { type Hashed, Scan } from "./scan.ts";
+
+/** Owns the snapshots of the open round, in memory and on disk. */
+export class Snapshots {
+  readonly repository: Repository;
+  private origin?: Origin;
+  private hashed = new Map<string, Hashed>();
+  /** What the loop's own index holds. */
+  private indexed?: Pick<Snapshot, "tree" | "entries">;
+  private readonly recent = new Map<string, Snapshot>();
+
+  constructor(repository: Repository) {
+    this.repository = repository;
+  }
+
+  /** The first snapshot of a round. It fixes what is ignored, and notes what HEAD and the index hold. */
+  async begin(): Promise<Snapshot> {
+    const { repository } = this;
+    const origin = await originNow(repository, Date.now());
+    this.origin = origin;
+    const entries = await this.scan(origin);
+    origin.inodes = Array.from(this.hashed.values(), ({ stat }) => stat.ino);
+    this.recent.clear();
+    for (const name of fs.readdirSync(repository.folder))
+      if (name !== "index") fs.rmSync(repository.own(name));
+    fs.writeFileSync(repository.own("origin"), JSON.stringify(origin));
+    repository.copyIndex(repository.own("staged"));
+    return this.save(entries);
+  }
+
+  async take(start: Snapshot): Promise<Snapshot> {
+    return this.save(await this.scan(await this.originOf(), start.entries));
+  }
+
+  async save(entries: Entries): Promise<Snapshot> {
+    const tree = await this.treeOf(entries);
+    const special: [string, Entry][] = [];
+    for (const [path, entry] of entries) {
+      if (!isBlob(entry) || entry.mode !== fileMode(gitMode(entry)))
+        special.push([path, { ...entry, foreign: undefined }]);
+    }
+    const text = JSON.stringify(special.sort(([a], [b]) => (a < b ? -1 : 1)));
+    const snapshot = { name: `${tree}-${hash("sha1", text).slice(0, 12)}`, tree, entries };
+    // A full disk must not tear a file that the state already names.
+    if (!this.has(snapshot.name)) fs.writeFileSync(this.repository.own(snapshot.name), text, { flush: true });
+    this.recent.set(snapshot.name, snapshot);
+    return snapshot;
+  }
+
+  has(name: string): boolean {
+    return this.special(name) !== undefined;
+  }
+
+  async load(name: string): Promise<Snapshot> {
+    const known = this.recent.get(name);
+    if (known) return known;
+    const [tree = "", extra] = name.split("-");
+    const special = this.special(name);
+    if (extra && !special) throw new Error(`the snapshot ${name} is gone from ${this.repository.folder}`);
+    const files = await this.repository.files(tree);
+    const entries = special
+      ? new Map([...files, ...special])
+      : await adoptBareTree(this.repository, tree, files, await this.scan(await this.originOf(), files));
+    this.recent.set(name, { name, tree, entries });
+    return { name, tree, entries };
+  }
+
+  /** The progress file is never part of a change. */
+  changes(before: Snapshot, after: Snapshot): Change[] {
+    return differences(before.entries, after.entries).filter(({ path }) => path !== this.repository.progress);
+  }
+
+  /** The files that had been written to in this round when they were last looked at. */
+  async written(): Promise<string[]> {
+    const { since } = await this.originOf();
+    const paths: string[] = [];
+    for (const [path, { stat }] of this.hashed) if (stat.mtimeMs > since) paths.push(path);
+    return paths.filter((path) => path !== this.repository.progress).map(fromBytes);
+  }
+
+  /** The files of HEAD and of the index as the round began. */
+  async heldAtStart(): Promise<Entries[]> {
+    const { repository } = this;
+    return [
+      await repository.files((await this.originOf()).head),
+      await repository.files(undefined, repository.own("staged")),
+    ];
+  }
+
+  /** After a failure, nothing that git was thought to have is trusted. */
+  distrust(): void {
+    this.hashed = new Map();
+    this.indexed = undefined;
+  }
+
+  forget(): void {
+    this.distrust();
+    fs.rmSync(this.repository.folder, { recursive: true, force: true });
+  }
+
+  private special(name: string): [string, Entry][] | undefined {
+    return readJson(join(this.repository.folder, name));
+  }
+
+  async originOf(): Promise<Origin> {
+    const { repository } = this;
+    return (this.origin ??=
+      readJson<Origin>(join(repository.folder, "origin")) ?? (await originOfOlderRound(repository)));
+  }
+
+  /** A file may vanish between being listed and being read, so one failure is not yet a fault. */
+  private async scan(origin: Origin, start?: Entries): Promise<Entries> {
+    const look = (): Promise<Scan> => new Scan(this.repository, this.hashed, origin, start).run();
+    const { entries, hashed } = await look().catch(look);
+    this.hashed = hashed;
+    return entries;
+  }
+
+  private async treeOf(entries: Entries): Promise<string> {
+    const index = this.repository.own("index");
+    const known = isFile(index) ? this.indexed : undefined;
+    const changes = differences(known?.entries ?? new Map(), entries);
+    if (known && changes.length === 0) return known.tree;
+    this.indexed = undefined;
+    if (!known) for (const file of [index, `${index}.lock`]) fs.rmSync(file, { force: true });
+    this.indexed = { tree: await this.repository.writeTree(index, changes), entries };
+    return this.indexed.tree;
+  }
+}

@@ -1,0 +1,62 @@
+// Finds what has changed in the project without checkpoints, and without git if need be.
+import { hash } from "node:crypto";
+import * as fs from "node:fs";
+import { join } from "node:path";
+import { setImmediate as nextTick } from "node:timers/promises";
+import * as Pi from "@earendil-works/pi-coding-agent";
+import { statOf } from "../../index.ts";
+import { peek, PROGRESS_FILE } from "../files.ts";
+import { fieldsOf, fromBytes, toBytes } from "./entries.ts";
+import { piFiles, REBUILT } from "./ignored.ts";
+import { runGit } from "./repository.ts";
+import { FILES_PER_TICK } from "./scan.ts";
+
+const FILES_WITHOUT_GIT = 20_000;
+const HASHED_BYTES = 262_144;
+
+/** For each file of the project: its size and times, and a hash that stands while they do. */
+export type Stamps = Map<string, { stamp: string; content: string }>;
+
+/** Looks at the working tree without writing anything, not even to git. */
+export async function stampFiles(ctx: Pi.ExtensionContext, known?: Stamps): Promise<Stamps> {
+  const { cwd } = ctx;
+  const isPrivate = piFiles(cwd, ctx);
+  const listing = await runGit(["ls-files", "-z", "-co", "--exclude-standard"], { cwd }).catch(() => "");
+  const result: Stamps = new Map();
+  for (const [i, bytes] of (listing ? fieldsOf(listing) : walk(cwd)).entries()) {
+    if (i % FILES_PER_TICK === 0) await nextTick();
+    const name = fromBytes(bytes);
+    const stat = name === PROGRESS_FILE || isPrivate(bytes) ? undefined : statOf(join(cwd, name));
+    if (!stat?.isFile()) continue;
+    const stamp = `${stat.size} ${stat.mtimeMs} ${stat.ctimeMs}`;
+    const before = known?.get(name);
+    const read = (): string => hash("sha1", peek(join(cwd, name), "start", stat.size)) + stat.mode;
+    result.set(
+      name,
+      before?.stamp === stamp ? before : { stamp, content: stat.size > HASHED_BYTES ? stamp : read() },
+    );
+  }
+  return result;
+}
+
+function walk(cwd: string): string[] {
+  const [files, folders] = [[] as string[], [""]];
+  for (const folder of folders) {
+    if (files.length + folders.length > FILES_WITHOUT_GIT) break;
+    try {
+      for (const entry of fs.readdirSync(join(cwd, folder), { withFileTypes: true })) {
+        if (!entry.isDirectory()) files.push(toBytes(folder + entry.name));
+        else if (!entry.name.startsWith(".") && !REBUILT.test(entry.name))
+          folders.push(`${folder}${entry.name}/`);
+      }
+    } catch {
+      // A folder that cannot be read holds nothing that the model could have changed.
+    }
+  }
+  return files;
+}
+
+export function changedBetween(before: Stamps, after: Stamps, by: "content" | "stamp" = "content"): string[] {
+  const names = new Set([...before.keys(), ...after.keys()]);
+  return [...names].filter((name) => before.get(name)?.[by] !== after.get(name)?.[by]);
+}

@@ -1,0 +1,98 @@
+// What the model and the user are told of checkpoints and take-backs.
+import { joined, type NoteRow, oneLine, type Part, type State } from "../../index.ts";
+import { checkpoints } from "../command/options.ts";
+import { listed } from "../text.ts";
+import { fromBytes } from "./entries.ts";
+import { chainOf } from "./state.ts";
+
+const heldNames = ({ strays }: State): string => listed(Object.keys(strays).map(fromBytes));
+
+function takenBackNote({ row, options }: State): Part {
+  if (!row) return undefined;
+  const result = joined(
+    " and ",
+    !row.passed && "failed the check",
+    row.score !== undefined && `scored ${row.score}`,
+  );
+  const margin = options.noise ? ` (a gain under ${options.noise} counts as noise)` : "";
+  return `Round ${row.round} changed ${row.names} ("${row.report}") and ${result || "gave no score"}. That attempt is no better than the best${margin}, so it was taken back: the files are as they were before it. Try something else.`;
+}
+
+export const GIT_NOTES = {
+  takenBack: { says: takenBackNote, when: (_round, { row }) => row?.fate === "back" },
+  left: {
+    says: ({ row }) => `Only this could not be taken back, and is as you left it: ${row?.left}`,
+    when: ({ left, files }) => left && files,
+  },
+  strayed: {
+    says: (state) =>
+      `HEAD or the index still holds the version of ${heldNames(state)} that was taken back. Do not restore it from there, and do not commit attempts.`,
+    when: ({ strayed }) => strayed,
+  },
+  rewritten: {
+    says: ({ row, check }) =>
+      joined(
+        " ",
+        `The last round wrote ${row?.touched} with the content that it already had.`,
+        row?.passed === false &&
+          check?.passed === false &&
+          "The check fails with that content, so try another approach.",
+      ),
+    when: ({ touched, putBack }) => touched && !putBack,
+  },
+  putBack: {
+    says: ({ row }) => `You changed protected paths, which were put back: ${row?.putBack}. Leave them alone.`,
+    when: (round) => Boolean(round.putBack),
+  },
+} satisfies Record<string, NoteRow>;
+
+declare module "../../index.ts" {
+  interface Notes {
+    git: keyof typeof GIT_NOTES;
+  }
+}
+
+export function gitAdvice({ options, lostIn, iteration, best }: State): Part {
+  const loses = best ? "is no better than the best" : "makes a passing check fail";
+  return joined(
+    "\n\n",
+    options.protect && `Do not change these paths: ${options.protect}`,
+    checkpoints(options) &&
+      "Open your report with one line on what you changed: it becomes a commit's subject.",
+    options["keep-best"] &&
+      `Make one attempt, then end your turn, even if the goal says never to stop: only then does the loop measure it. A round that ${loses} is taken back.`,
+    lostIn > 0 &&
+      lostIn === iteration &&
+      "This is a fresh checkout: your earlier edits are gone. Look at the files before you go on.",
+  );
+}
+
+export function gitCommands(state: State): Part {
+  const chain = chainOf(state);
+  return (
+    state.firstCommit &&
+    `/loop-branch makes a branch of the work. To see each round, and all changes:
+  git log --stat ${chain}
+  git diff ${state.firstCommit.slice(0, 10)} ${chain}`
+  );
+}
+
+export function uncoveredLine([path, why]: [string, string]): string {
+  return `Checkpoints do not cover ${oneLine(fromBytes(path))}: ${why}.`;
+}
+
+export function gitEnding(state: State): Part[] {
+  const { options, row, uncovered, bestCommit } = state;
+  const unranked = options["keep-best"] && row?.files && !row.fate && !row.unguarded;
+  return [
+    row?.unguarded &&
+      `Round ${row.round} could not be guarded, so its work may still be in the files, protected ones too.`,
+    unranked && `The files are as round ${row.round} left them, which may not be the best version.`,
+    unranked &&
+      bestCommit &&
+      `To get a file of the best: git restore --source=${bestCommit.slice(0, 10)} :/FILE`,
+    ...Object.entries(uncovered).map(uncoveredLine),
+    heldNames(state) &&
+      `HEAD or the index holds work that was taken back, in ${heldNames(state)}. The files are right: git add and commit them before you push, or use /loop-branch.`,
+  ];
+}

@@ -1,0 +1,147 @@
+// --step-timeout: cuts off a tool call that hangs, a request that brings nothing new, and a call without end.
+import * as Pi from "@earendil-works/pi-coding-agent";
+import { abortKeepingQueue, Loop, LoopPart, type NoteRow, type Options } from "../index.ts";
+import { OPTIONS } from "./command/options.ts";
+import { own } from "./own.ts";
+import { fingerprint } from "./rounds/sameness.ts";
+import type { Call } from "./rounds/work.ts";
+import { writeDuration } from "./text.ts";
+
+/** Seconds that a shell call gets beyond its own timeout. */
+const OWN_TIMEOUT_GRACE = 2;
+const SAME_CALL_IN_A_ROW = 50;
+
+export const HANG_NOTES = {
+  hung: {
+    says: "A tool call hung and was aborted. Pick up where you stopped, and do not run it that way again.",
+    when: ({ cut }) => cut === "hung",
+    counts: "hung tool",
+  },
+  repeating: {
+    says: "You made the same call with the same result many times, and were cut short.",
+    when: ({ cut }) => cut === "repeating",
+  },
+} satisfies Record<string, NoteRow>;
+
+declare module "../index.ts" {
+  interface Cuts {
+    hangs: "hung" | "repeating";
+  }
+  interface Notes {
+    hangs: keyof typeof HANG_NOTES;
+  }
+}
+
+/** Seconds until a call counts as hung. Only of Pi's shell tools is the unit of `timeout` known. */
+function stepTimeout(options: Options, name = "", { timeout }: Call["args"] = {}): number {
+  const allowed = options["step-timeout"] ?? OPTIONS["step-timeout"].default;
+  const asked = ["bash", "powershell"].includes(name) && Number(timeout);
+  return asked ? Math.max(allowed, asked + OWN_TIMEOUT_GRACE) : allowed;
+}
+
+interface Dialog {
+  since: number;
+  title?: string;
+}
+
+export type EndedCall = Call & { key: string; inARow: number };
+
+/** Owns the open tool calls, request and dialog of Pi's run. */
+export class OpenSteps extends LoopPart {
+  dialog?: Dialog;
+  /** The latest call to end, and how often it has been the same. */
+  ended?: EndedCall;
+  /** The error of a reply that brought nothing new for too long. */
+  stalled?: string;
+  private readonly calls = new Map<string, { name: string; args: Call["args"]; startedAt: number }>();
+  /** The open request, and when it last brought something new. */
+  private request?: { for: "reply" | "summary"; at: number };
+  private stalledSummaries = 0;
+
+  /** As a run begins or ends. */
+  clear(): void {
+    this.calls.clear();
+    this.request = this.ended = this.stalled = undefined;
+  }
+
+  toolStarted({ toolCallId, toolName: name, args, parentToolCallId }: Pi.ToolExecutionStartEvent): void {
+    if (parentToolCallId) return;
+    this.calls.set(toolCallId, { name, args: (args ?? {}) as Call["args"], startedAt: performance.now() });
+  }
+
+  toolEnded(event: Pi.ToolExecutionEndEvent): void {
+    const { args } = this.calls.get(event.toolCallId) ?? {};
+    if (!args) return;
+    this.calls.delete(event.toolCallId);
+    const call = { name: event.toolName, args, result: event.result?.content ?? [], failed: event.isError };
+    const [key, last] = [fingerprint(call), this.ended];
+    this.ended = { ...call, key, inARow: key === last?.key ? last.inARow + 1 : 1 };
+    if (this.ended.inARow >= SAME_CALL_IN_A_ROW) this.loop.driver.cut("repeating");
+  }
+
+  /** Time in a dialog is the user's, and does not count against any call. */
+  dialogChanged(dialog?: Dialog): void {
+    const open = this.dialog ? Date.now() - this.dialog.since : 0;
+    for (const call of this.calls.values())
+      call.startedAt = Math.min(call.startedAt + open, performance.now());
+    this.dialog = dialog;
+  }
+
+  isHung(options: Options): boolean {
+    const late = [...this.calls.values()].some(
+      ({ name, args, startedAt }) => performance.now() - startedAt > stepTimeout(options, name, args) * 1000,
+    );
+    return late && !this.dialog;
+  }
+
+  /** Notes that a request has begun or brought something new. With no argument, it has ended. */
+  expect(what?: "reply" | "summary"): void {
+    this.request = what && { for: what, at: performance.now() };
+  }
+
+  /**
+   * A gateway's keep-alives hold a dead stream open for ever. Pi does not show a summary's stream, so
+   * each one that is given up doubles the time for the next, and a slow one gets through in the end.
+   */
+  abortIfStalled(options: Options): void {
+    const { request, dialog } = this;
+    const allowed = stepTimeout(options) * (request?.for === "summary" ? 2 ** this.stalledSummaries : 1);
+    if (!request || dialog || performance.now() - request.at < allowed * 1000) return;
+    const text = `The model sent nothing new for ${writeDuration(allowed)} (--step-timeout), so its ${request.for} timed out.`;
+    if (request.for === "reply") this.stalled = text;
+    else {
+      this.stalledSummaries++;
+      this.loop.display.warn(text);
+    }
+    this.request = undefined;
+    if (!this.loop.watch.cut("error")) abortKeepingQueue(this.loop);
+  }
+}
+
+export function hookHangs(loop: Loop): void {
+  const { pi, store, driver, events } = loop;
+  const steps = own(loop, OpenSteps);
+  pi.on("agent_start", () => steps.clear());
+  pi.on("agent_settled", () => steps.clear());
+  pi.on("context_with_system", () => steps.expect("reply"));
+  pi.on("message_update", ({ assistantMessageEvent: event }) => {
+    if (!("delta" in event) || event.delta) steps.expect("reply");
+  });
+  pi.on("message_end", ({ message }) => {
+    if (message.role !== "assistant") return undefined;
+    steps.expect();
+    const errorMessage = steps.stalled;
+    return errorMessage ? { message: { ...message, stopReason: "error" as const, errorMessage } } : undefined;
+  });
+  pi.on("tool_execution_start", (event) => steps.toolStarted(event));
+  pi.on("tool_execution_end", (event) => steps.toolEnded(event));
+  pi.on("ui_prompt_start", ({ title }) => steps.dialogChanged({ since: Date.now(), title }));
+  pi.on("ui_prompt_end", () => steps.dialogChanged());
+  pi.on("session_before_compact", () => steps.expect("summary"));
+  pi.on("session_compact", () => steps.expect());
+  pi.on("session_compact_failed", () => steps.expect());
+  events.on("beat", () => {
+    if (steps.isHung(store.state.options)) driver.cut("hung");
+    steps.abortIfStalled(store.state.options);
+  });
+}

@@ -1,0 +1,66 @@
+// --max, --max-cost, --max-time and --patience: how much of each is used.
+import * as Pi from "@earendil-works/pi-coding-agent";
+import {
+  type Facts,
+  isVirtual,
+  joined,
+  modelName,
+  type Options,
+  type Part,
+  plural,
+  type State,
+} from "../index.ts";
+import type { OptionName } from "./command/options.ts";
+import { modelsIn } from "./models.ts";
+import type { Totals } from "./rounds/ledger.ts";
+import { clockTime } from "./text.ts";
+
+declare module "../index.ts" {
+  interface Facts {
+    cost?: number; // Since the loop was turned on.
+  }
+}
+
+type Usage = Pick<Facts, "now" | "cost">;
+
+export function answeredRounds(state: State): number {
+  return state.iteration - state.base - (state.open ? 1 : 0);
+}
+
+const USED = {
+  max: answeredRounds,
+  "max-cost": (_state, { cost = 0 }) => cost,
+  "max-time": ({ startedAt }, { now }) => (now - startedAt) / 1000,
+  patience: ({ flat }) => flat,
+} satisfies Partial<Record<OptionName, (state: State, usage: Usage) => number>>;
+export type Limit = keyof typeof USED;
+
+export function isUsedUp(name: Limit, state: State, usage: Usage): boolean {
+  // A sum of cents in floating point can fall just short of the limit that it equals.
+  return USED[name](state, usage) >= (state.options[name] ?? Infinity) - 1e-9;
+}
+
+/** For the notice with which the loop starts. */
+export function limitNotice(state: State, usage: Usage): Part {
+  if (!(Object.keys(USED) as Limit[]).some((name) => isUsedUp(name, state, usage))) return undefined;
+  const since = clockTime(state.startedAt, usage.now);
+  return `A limit is used up already, as it counts from ${since}. Once the loop is off, /loop grants it anew.`;
+}
+
+/** A virtual model has no price of its own, but those that it routes to have. */
+export function priceWarnings(ctx: Pi.ExtensionContext, options: Options): string[] {
+  const others = modelsIn(ctx, options).flatMap(({ name, model }) => (name === "model" ? [] : [model]));
+  return [ctx.model, ...others].flatMap((model) =>
+    options["max-cost"] && model && !isVirtual(model) && !model.cost.input && !model.cost.output
+      ? [`${modelName(model)} has no price, so --max-cost cannot count it.`]
+      : [],
+  );
+}
+
+export function dollars(cost: number, options: Options): string {
+  return joined("/", `$${cost.toFixed(2)}`, options["max-cost"] && `$${options["max-cost"]}`);
+}
+
+export function usedSoFar(state: State, { cost }: Totals, and = ", "): string {
+  return plural(answeredRounds(state), "round") + and + dollars(cost, state.options);
+}

@@ -1,0 +1,76 @@
+// --prepare: one run that writes a specification and a check, in place of the loop.
+import { resolve } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { isFile, joined, LoopPart, oneLine, type Options, Refusal, type State } from "../index.ts";
+import { echoOptions, hasEnd } from "./command/options.ts";
+import { OpenSteps } from "./hangs.ts";
+import { Headless, isGone } from "./headless.ts";
+import { own } from "./own.ts";
+import { lacksFile } from "./specification.ts";
+import { giveBackIfOff, StandIn } from "./stand-in.ts";
+import { INITIAL } from "./stored.ts";
+
+function prepareRequest(goal: string, file: string): string {
+  return `Prepare this goal for another model, which will work on it unattended. Do not start the work itself. Goal:
+${goal}
+
+1. Study the project.
+2. Write ${file}: the objective, non-goals, measurable criteria, small milestones, and your assumptions.
+3. If a command can check the goal, write check.sh: it exits 0 only when the goal is met, reads no input, and may print "SCORE: <number>", higher being better. Run it once.
+Where either file exists, read it and update it; discard nothing that still holds. Ask no questions.`;
+}
+
+/** Owns that run. */
+export class Preparation extends LoopPart {
+  running = false;
+
+  /** `signal` is aborted by a stop that has overtaken the command. */
+  async start({ goal, options: given, ...before }: State, signal: AbortSignal): Promise<void> {
+    const { pi, ctx, store, display } = this.loop;
+    const { prepare: _prepare, model, file = "GOAL.md", ...rest } = given;
+    if (before.phase !== "off" || !ctx.isIdle())
+      throw new Refusal("--prepare needs the loop off and Pi idle.");
+    const options = { ...rest, file };
+    const { iteration, base, startedAt, owner } = before;
+    store.update(() => ({ ...INITIAL, iteration, base, startedAt, owner, goal, options }));
+    store.save();
+    if (model) await own(this.loop, StandIn).start(model);
+    display.say(`Preparing. The loop stays off.\nGoal: ${oneLine(goal)}\nOptions: ${echoOptions(given)}`);
+    pi.sendMessage(
+      { customType: "pi-loop-prepare", content: prepareRequest(goal, file), display: true },
+      { triggerTurn: true },
+    );
+    if (signal.aborted) ctx.abort();
+    this.running = true;
+    void this.follow(options).finally(() => (this.running = false));
+  }
+
+  private async follow(options: Options): Promise<void> {
+    const { loop } = this;
+    const [began, steps] = [Date.now(), own(loop, OpenSteps)];
+    while (!isGone(loop) && !loop.ctx.isIdle()) {
+      if (steps.isHung(options)) loop.ctx.abort();
+      steps.abortIfStalled(options);
+      await sleep(20);
+    }
+    if (isGone(loop)) return;
+    own(loop, Headless).commandEnded(this.report(options, began) ? 0 : 1);
+    await giveBackIfOff(loop);
+  }
+
+  /** Tells the user how the run has ended, and says whether it has done its work. */
+  private report(options: Options, began: number): boolean {
+    const { ctx, store, display } = this.loop;
+    const reply = store.lastReply();
+    const finished = reply && reply.timestamp >= began && ["stop", "length"].includes(reply.stopReason);
+    if (!finished || lacksFile(options, ctx.cwd)) {
+      display.warn(`--prepare ended before ${options.file} was ready.`);
+      return false;
+    }
+    const check = isFile(resolve(ctx.cwd, "check.sh")) ? "bash check.sh" : undefined;
+    const command = echoOptions({ check, "until-done": !hasEnd(options) && !options.watch, ...options });
+    const files = joined(" and ", options.file, check && "check.sh");
+    display.say(`Read ${files}, then run in this session:\n/loop ${command}`);
+    return true;
+  }
+}

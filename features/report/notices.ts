@@ -1,0 +1,63 @@
+// The ways to tell the user something besides a plain notice, and the room that there is for it.
+import { setTimeout as sleep } from "node:timers/promises";
+import * as Tui from "@earendil-works/pi-tui";
+import { isDisposed, Loop, oneLine } from "../../index.ts";
+import { SCREEN_WIDTH } from "../text.ts";
+
+/** Lines of the screen that Pi itself takes. */
+const PI_LINES = 8;
+const NARROWEST = 40;
+const DRAW_MS = 50;
+
+/** The room for a notice. A log has no height. */
+export interface Screen {
+  width: number;
+  height: number;
+}
+
+/** Pi pads a notice by a column on each side. */
+export function screenNow(): Screen {
+  const terminal = [process.stdout, process.stderr].find(({ isTTY, rows }) => isTTY && rows);
+  const { columns, rows } = terminal ?? { columns: SCREEN_WIDTH + 2, rows: Infinity };
+  return { width: Math.max(NARROWEST, columns - 2), height: rows - PI_LINES };
+}
+
+export function fits(text: string, { width, height }: Screen): boolean {
+  return Tui.wrapTextWithAnsi(text, width).length <= height;
+}
+
+/** A small screen shows only the end of a long report, so that repeats what matters. */
+export function withGist(text: string, gist: string, screen: Screen): string {
+  return fits(text, screen) ? text : `${text}\n\n${gist}`;
+}
+
+/** The terminal UI gives every notice that it has yet to draw the text of the latest. */
+export async function sayAndDraw({ ctx, display }: Loop, text: string): Promise<void> {
+  display.say(text);
+  if (!isDisposed(ctx) && ctx.mode === "tui") await sleep(DRAW_MS);
+}
+
+/** Headless, progress is a log. The terminal UI has the status line instead. */
+export function logLine({ ctx, display }: Loop, text: string): void {
+  if (!ctx.hasUI) display.say(text);
+}
+
+/** A notice, an event for other extensions, and a desktop notification. */
+export function callUser(
+  { pi, ctx, display }: Loop,
+  reason: string,
+  text: string,
+  level: "info" | "warning" = "warning",
+): void {
+  if (isDisposed(ctx)) return;
+  display.say(text, level);
+  pi.events.emit("pi-loop:attention", { reason, text });
+  if (ctx.mode === "tui") process.stdout.write(notification(oneLine(text.split("\n")[0] ?? "")));
+}
+
+/** tmux drops a notification unless it is wrapped and allowed, but it always passes a bell on. */
+function notification(body: string): string {
+  const kitty = `\x1b]99;i=1:d=0;pi-loop\x1b\\\x1b]99;i=1:p=body;${body}\x1b\\`;
+  const sequence = process.env.KITTY_WINDOW_ID ? kitty : `\x1b]777;notify;pi-loop;${body}\x07`;
+  return process.env.TMUX ? `\x1bPtmux;${sequence.replaceAll("\x1b", "\x1b\x1b")}\x1b\\\x07` : sequence;
+}

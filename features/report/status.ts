@@ -1,0 +1,91 @@
+// /loop status.
+import * as Tui from "@earendil-works/pi-tui";
+import {
+  joined,
+  type Log,
+  Loop,
+  oneLine,
+  type Part,
+  plural,
+  RESUME,
+  UNIT_SECONDS,
+  UNREADABLE,
+} from "../../index.ts";
+import { countsFiles, echoOptions } from "../command/options.ts";
+import { ENDINGS } from "../endings.ts";
+import { gitCommands } from "../git/words.ts";
+import { dollars, usedSoFar } from "../limits.ts";
+import { addressee } from "../remote/reach.ts";
+import { isPaused } from "../rounds/state.ts";
+import { clockTime, roughly } from "../text.ts";
+import { checkFacts } from "../verify/report.ts";
+import { isWatching } from "../verify/watch.ts";
+import { type Screen, screenNow, withGist } from "./notices.ts";
+import { roundsTable } from "./table.ts";
+
+/** Who drives the stored loop: this process, another one, or none. */
+type Runner = "here" | number | undefined;
+
+export async function showStatus(loop: Loop): Promise<void> {
+  const { log, elsewhere } = await addressee(loop, "/loop status", { reads: true });
+  loop.display.say(
+    statusReport(log, Date.now(), loop.driver.on ? "here" : elsewhere?.owner.pid, screenNow()),
+  );
+}
+
+export function statusReport(log: Log, now: number, runner: Runner, screen: Screen): string {
+  const { state, totals } = log;
+  if (!state.goal && runner) return `The loop runs in process ${runner}, whose session cannot be read.`;
+  if (!state.goal) return "The loop is off and has no goal yet. See /loop help.";
+  const { options, productive, startedAt } = state;
+  const until = runner ? now : totals.endedAt;
+  const seconds = startedAt ? Math.max(0, until - startedAt) / 1000 : 0;
+  const counts = { ...state.interventions, handover: totals.handovers, compaction: totals.compactions };
+  const interventions = Object.entries(counts).map(([name, count]) => count && `${name} ×${count}`);
+  const hourly =
+    seconds >= UNIT_SECONDS.h && `${((productive * UNIT_SECONDS.h) / seconds).toFixed(1)} an hour`;
+
+  const facts: Record<string, Part> = {
+    Loop: phaseText(log, runner),
+    Goal: oneLine(state.goal),
+    Options: echoOptions(options) || "none",
+    Rounds: `${state.iteration - state.base} since turned on, ${state.iteration} in this session`,
+    Productive: (productive || countsFiles(options)) && joined(", ", plural(productive, "round"), hourly),
+    Started: startedAt && clockTime(startedAt, now),
+    [state.phase === "off" && !isPaused(state) ? "Ended" : "Last active"]:
+      !runner && until && clockTime(until, now),
+    Elapsed: roughly(seconds),
+    Cost: dollars(totals.cost, options),
+    Errors: `${totals.errors}`,
+    ...checkFacts(state, totals),
+    "Best commit": state.bestCommit.slice(0, 10),
+    Interventions: joined(", ", ...interventions) || "none",
+    "Last stop": state.stopped && ENDINGS[state.stopped]?.says,
+  };
+  const lines = Object.entries(facts).flatMap(([name, value]) =>
+    value
+      ? Tui.wrapTextWithAnsi(value, screen.width - 15).map((part, i) => (i ? "" : name).padEnd(15) + part)
+      : [],
+  );
+  const text = joined(
+    "\n\n",
+    lines.join("\n"),
+    roundsTable(state, log.rows, screen.width, now),
+    gitCommands(state),
+  );
+  const reason = !runner && state.phase === "off" && !isPaused(state) && facts["Last stop"];
+  return withGist(
+    text,
+    `The loop is ${joined(": ", facts.Loop, reason)}. ${usedSoFar(state, totals)}.`,
+    screen,
+  );
+}
+
+function phaseText({ state, damaged }: Log, runner: Runner): string {
+  if (typeof runner === "number")
+    return `${state.phase.replace("off", "running")}, in another Pi (process ${runner})`;
+  if (damaged) return `off. ${UNREADABLE}`;
+  if (state.phase === "off") return isPaused(state) ? "paused" : "off";
+  if (!runner) return `interrupted: no Pi is working on it. ${RESUME}`;
+  return joined(", ", state.phase, isWatching(state) && "watching");
+}

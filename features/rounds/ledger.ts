@@ -1,0 +1,82 @@
+// What the package keeps count of as it reads a session: rounds, cost, and the user's messages.
+import * as Pi from "@earendil-works/pi-coding-agent";
+import { emptyLog, type Format, isHandover, type Log, type Message, type State } from "../../index.ts";
+import type { Row } from "./state.ts";
+import { costOf, typedByUser } from "./work.ts";
+
+const KEPT_MESSAGES = 30;
+
+/** Since the loop was last turned on. */
+export interface Totals {
+  cost: number;
+  errors: number;
+  compactions: number;
+  handovers: number;
+  endedAt: number; // When it ended, or was last seen at work.
+  rows: Row[];
+  scores: number[]; // A figure for each measurement, if a feature makes any.
+}
+
+interface Said {
+  text: string;
+  round: number;
+  at: number;
+  answered?: boolean;
+}
+
+declare module "../../index.ts" {
+  interface Log {
+    earlier: State; // The state before the latest entry.
+    said: Said[]; // The user's latest messages.
+    beforeGoal?: { id: string; round?: number }; // The last entry before work on the goal began.
+    rows: Row[]; // Every judged round of the session.
+    totals: Totals;
+  }
+}
+
+function noTotals(): Totals {
+  return { cost: 0, errors: 0, compactions: 0, handovers: 0, endedAt: 0, rows: [], scores: [] };
+}
+
+export function emptyLedger(format: Format): Log {
+  return { ...emptyLog(format), earlier: format.initial, said: [], rows: [], totals: noTotals() };
+}
+
+export function foldLedger(log: Log, entry: Pi.SessionEntry, change?: Partial<State>): void {
+  const { open, iteration } = log.earlier;
+  if (log.beforeGoal?.round === iteration && !open) log.beforeGoal.id = entry.id;
+  if (change?.goal) log.beforeGoal = { id: entry.id, round: open ? undefined : iteration };
+  if (change) foldChange(log, change, Date.parse(entry.timestamp));
+  if (entry.type === "message") foldMessage(log, entry.message);
+  if (log.state.phase !== "off") foldTotals(log.totals, entry);
+  log.earlier = log.state;
+}
+
+function foldChange(log: Log, { startedAt, phase, row, check, checked }: Partial<State>, at: number): void {
+  if (startedAt !== undefined) log.totals = noTotals();
+  const { totals } = log;
+  if (log.earlier.phase !== "off" && phase) totals.endedAt = at;
+  if (row) {
+    totals.rows.push(row);
+    log.rows.push({ ...row, at });
+  }
+  if (check === null) totals.scores = [];
+  if (check?.score !== undefined && !checked?.again && !checked?.pending) totals.scores.push(check.score);
+}
+
+function foldMessage(log: Log, message: Message): void {
+  if (message.role === "assistant" && message.stopReason === "stop") {
+    for (const said of log.said) said.answered = true;
+  }
+  const text = typedByUser(message);
+  if (!text) return;
+  log.said = [...log.said, { text, round: log.state.iteration, at: message.timestamp }].slice(-KEPT_MESSAGES);
+}
+
+function foldTotals(totals: Totals, entry: Pi.SessionEntry): void {
+  totals.cost += costOf(entry);
+  if (entry.type === "compaction") totals[isHandover(entry) ? "handovers" : "compactions"]++;
+  if (entry.type !== "message") return;
+  totals.endedAt = Date.parse(entry.timestamp);
+  if (entry.message.role === "assistant" && entry.message.stopReason === "error") totals.errors++;
+}

@@ -1,0 +1,77 @@
+// Reads a reply's own words: its markers, and the line that says what was done.
+import { LINE, LONGEST_GOAL, oneLine } from "../../index.ts";
+import { SUBJECT } from "../text.ts";
+
+/** Characters that are read around LOOP_DONE or LOOP_BLOCKED. */
+export const AROUND_MARKER = 300;
+const MARKER = /^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_]{0,3}LOOP_(DONE|BLOCKED)(?!_?[^\W_])(.*)/;
+const PROMISE = /^ {0,3}[*_]{0,3}<promise> *COMPLETE *<\/promise>[*_.\s]*$/;
+
+/** What follows the marker makes it the subject of a sentence, a question, or a condition. */
+export const MENTION =
+  /^(?:\?| +(?:is|was|will|would|can|should|has|does|must|means)(?:n['’]?t|not)?\b|\W*(?:only )?(?:if|when|once|after|until)\b)/i;
+
+/** The lines of a reply that are its own words: not code, a quotation or inline thinking. */
+export function proseLines(reply: string): string[] {
+  const lines: string[] = [];
+  let closer: string | undefined;
+  for (const line of reply.split(/\r?\n/)) {
+    if (closer) {
+      const fenced = /^[`~]/.test(closer);
+      if (fenced ? line.trim().startsWith(closer) : line.includes(closer)) closer = undefined;
+    } else if (line.trim()) {
+      closer = closerOf(line.trim());
+      lines.push(line);
+    }
+  }
+  return lines;
+}
+
+/** What ends the fence, quotation or inline thinking that this line leaves open. */
+function closerOf(line: string): string | undefined {
+  const opener = /^(?:`{3,}|~{3,}|["“]|<think(?:ing)?>)/.exec(line)?.[0];
+  const closer = opener?.replace("“", "”").replace("<", "</");
+  return closer && !line.includes(closer, opener?.length) ? closer : undefined;
+}
+
+/** A marker at the start of a line, the rest of that line, and the lines around it. */
+interface Marker {
+  word: string;
+  after: string;
+  rest: string; // The same without emphasis.
+  above: string;
+  below: string;
+}
+
+/** The last marker decides. One that only denies or mentions a block is none. */
+export function lastMarker(reply: string): Marker | undefined {
+  const lines = /LOOP_|<promise>/.test(reply) ? proseLines(reply) : [];
+  const markers = lines.flatMap((line, i) => {
+    const [, word, after = ""] = MARKER.exec(PROMISE.test(line) ? "LOOP_DONE" : line) ?? [];
+    const rest = after.slice(0, AROUND_MARKER).replace(/[*_]/g, "");
+    const denied = /^\W*(?:no|none|false|n\/a|not (?:blocked|yet|any ?more))(?:\W*$|[,.])/i.test(rest);
+    if (!word || (word === "BLOCKED" && (denied || MENTION.test(rest)))) return [];
+    return [{ word, after, rest, above: lines[i - 1] ?? "", below: lines[i + 1] ?? "" }];
+  });
+  return markers.at(-1);
+}
+
+/** The words of headings and lead-ins that say nothing about the work. */
+const EMPTY_WORDS = new Set(
+  `a accomplished all alright an and are been below brief change changed changes complete completed did do done
+  excellent final finished following for good great has have here i in is it iteration key loop made my now of ok
+  okay overview perfect progress recap report result results round s so status step success successfully summary
+  sure task that the this tl dr update updates ve was we what work`.split(/\s+/),
+);
+
+export function saysSomething(line: string): boolean {
+  return (line.toLowerCase().match(/\p{L}+/gu) ?? []).some((word) => !EMPTY_WORDS.has(word));
+}
+
+/** The first line of a reply that says what was done, without its markup. */
+export function headline(reply: string): string {
+  const lines = proseLines(reply.slice(0, LONGEST_GOAL))
+    .filter((line) => !/^\s*(?:```|~~~|<think|\|)/.test(line))
+    .map((line) => line.slice(0, LINE).replace(/^\s*(?:(?:#+|[-*+•>]|\d+[.)])\s+)*|\*\*/g, ""));
+  return oneLine(lines.find(saysSomething) ?? lines[0] ?? "", SUBJECT);
+}

@@ -1,0 +1,98 @@
+// Keeps what matters of a check's output, however long it is.
+import { stripVTControlCharacters } from "node:util";
+import { clip, LINE } from "../../index.ts";
+import { findFigure, type Sighting } from "./figures.ts";
+
+/** Characters: those that the model is shown, those of a line that is searched, and those held in memory. */
+export const OUTPUT_CHARS = 4000;
+const LONGEST_LINE = 10_000;
+const HELD_CHARS = 50_000;
+/** Lines that the user is shown. */
+export const SHOWN_LINES = 10;
+
+const FAILURE =
+  /(?:FAIL(?:ED|URES?)?|ERROR|not ok|panic(?:ked)?|[Aa]ssert(?:ion)?|[Ee]xpected|fail(?:ed|ing))\b|(?:Error|Exception):|error[:[ ]|[✕✖✗×●]/;
+
+const SUCCESS = /[✓✔√]|\bPASS|^\s*ok\b|\bok$/;
+
+/**
+ * The lines nearest to a failure or to the end, as many as fit. Each repeat of a failure's word counts
+ * as one line further away, so that a long list of names cannot crowd out the first assertion.
+ */
+export function excerpt(
+  output: string,
+  most: number,
+  sizeOf = (line: string): number => line.length + 3,
+): string {
+  if (output.split("\n").reduce((sum, line) => sum + sizeOf(line), 0) <= most) return output;
+  const seen = new Map<string, number>();
+  const lines = output
+    .split("\n")
+    .filter((line) => line.trim())
+    .map((text, at, all) => {
+      const word = !SUCCESS.test(text) && FAILURE.exec(text)?.[0];
+      if (word) seen.set(word, (seen.get(word) ?? -1) + 1);
+      const distance = at === all.length - 1 ? 0 : word ? Number(seen.get(word)) : Infinity;
+      return { text: clip(text, Math.max(LINE, most / 4)), at, distance };
+    });
+  // What follows a failure explains it more often than what comes before.
+  for (const line of lines)
+    line.distance = Math.min(line.distance, (lines[line.at - 1]?.distance ?? Infinity) + 1);
+  for (const line of lines.toReversed())
+    line.distance = Math.min(line.distance, (lines[line.at + 1]?.distance ?? Infinity) + 1.5);
+  for (const line of lines) if (SUCCESS.test(line.text)) line.distance += lines.length;
+  let left = most;
+  const kept = lines
+    .toSorted((a, b) => a.distance - b.distance)
+    .filter(({ text }) => (left -= sizeOf(text)) >= 0);
+  return kept
+    .sort((a, b) => a.at - b.at)
+    .map(({ text, at }, i) => (i > 0 && kept[i - 1]?.at !== at - 1 ? `… ${text}` : text))
+    .join("\n");
+}
+
+export function lastLines(output: string): string {
+  const lines = excerpt(output, SHOWN_LINES, () => 1).split("\n");
+  return lines.map((line) => `  ${clip(line, LINE)}`).join("\n");
+}
+
+function plainText(output: string): string {
+  const lines = stripVTControlCharacters(output).replace(/\r\n?/g, "\n");
+  return lines.replace(/[^\P{Cc}\n\t]/gu, "").toWellFormed();
+}
+
+/** Keeps the end of a stream of output, its first failures and the line with its score, in bounded memory. */
+export class OutputReader {
+  private readonly name?: string;
+  private failures = "";
+  private last = "";
+  private unfinished = "";
+  private sighting?: Sighting;
+
+  constructor(name?: string) {
+    this.name = name;
+  }
+
+  add(text: string): void {
+    const lines = this.unfinished + text;
+    const end = Math.max(lines.lastIndexOf("\n"), lines.lastIndexOf("\r")) + 1;
+    this.search(lines.slice(0, end));
+    this.unfinished = lines.slice(end, end + LONGEST_LINE);
+    this.last += text;
+    if (this.last.length < 2 * HELD_CHARS) return;
+    const dropped = this.last.slice(0, -HELD_CHARS);
+    this.last = this.last.slice(-HELD_CHARS);
+    if (this.failures.length < HELD_CHARS && FAILURE.test(dropped))
+      this.failures += `${excerpt(plainText(dropped), OUTPUT_CHARS)}\n… `;
+  }
+
+  end(): { output: string; sighting?: Sighting } {
+    this.search(this.unfinished);
+    return { output: (this.failures + plainText(this.last)).trim(), sighting: this.sighting };
+  }
+
+  private search(lines: string): void {
+    const found = findFigure(lines, this.name);
+    if (found && (found.plain || !this.sighting?.plain)) this.sighting = found;
+  }
+}

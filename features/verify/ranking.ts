@@ -1,0 +1,149 @@
+// What a check's result counts for: the baseline, a round's rank, and the best.
+import type { Static } from "typebox";
+import { defined, isOver, type NoteRows, type Options, type State } from "../../index.ts";
+import { figureName, keepsBest } from "../command/options.ts";
+import { type Progress, progressOf } from "../rounds/progress.ts";
+import type { Patch } from "../rounds/state.ts";
+import { isChallenged, isMet } from "./claims.ts";
+import { type CheckResult, isTimedOut, NO_RESULTS, Reading } from "./state.ts";
+
+/** Positive if `score` is better than `other` by at least the noise, negative if worse, or else 0. */
+export function compare({ minimize, noise = "0" }: Options, score: number, other: number): number {
+  const least = Number.parseFloat(noise) * (noise.endsWith("%") ? Math.abs(other) / 100 : 1);
+  const gain = minimize ? other - score : score - other;
+  return Math.abs(gain) < least * (1 - 1e-9) ? 0 : Math.sign(gain);
+}
+
+/** A pass outranks a failure, whatever the scores. With no figure to beat, a tie is enough. */
+function outranksBest({ best, green, options }: State, { passed, score }: CheckResult): boolean {
+  const attempts = keepsBest(options);
+  if (passed !== green && (best || attempts)) return passed;
+  return !best || (score !== undefined && compare(options, score, best.score) > 0);
+}
+
+function asBest(state: State, { passed, score }: Static<typeof Reading>): Patch {
+  if (score === undefined) return keepsBest(state.options) ? { best: null, green: passed } : {};
+  const same = state.best?.score === score && state.green === passed;
+  return same ? {} : { best: { score, round: state.iteration }, green: passed };
+}
+
+/** A check counts for the round that has just ended, or measures the best, or only refreshes the verdict. */
+export function purposeOf(state: State): "round" | "best" | "again" {
+  const { options, remeasure, check, checked, open } = state;
+  const attempts = keepsBest(options);
+  if (isOver(state.outcome)) return remeasure && attempts && progressOf(state).pending ? "best" : "round";
+  return remeasure || !check || !(attempts || checked || open) ? "best" : "again";
+}
+
+/** The score that the files had before the coming check, where they are known to be the same. */
+export function scoreOfSameFiles(state: State): number | undefined {
+  const { options, found, remeasure, best, check, checked } = state;
+  if (remeasure || options.watch) return undefined;
+  if (keepsBest(options)) return found.files === 0 || !state.open ? best?.score : undefined;
+  return found.files === 0 && checked && !checked.again ? check?.score : undefined;
+}
+
+/** What the result of a check changes. The best and "met" of a round wait until it is judged. */
+export function afterCheck(state: State, result: CheckResult, at: number, ms: number): Patch {
+  const { options, scored, check: last } = state;
+  const { passed, status, output, score } = result;
+  const [purpose, attempts] = [purposeOf(state), keepsBest(options)];
+  const seen = { output, unit: result.unit ?? state.unit, lastFailure: result.failure ?? "" };
+  const outside = {
+    ...seen,
+    standing: null,
+    met: Boolean(options["until-done"]) && passed && !isOver(state.outcome),
+  };
+  if (purpose === "again" && last) {
+    // Under --watch the world changes by itself. Anywhere else, a re-check may be an accident.
+    const moves = attempts && (options.watch ? passed !== state.green : !state.best && score !== undefined);
+    const baseline = state.baseline ?? defined({ passed, score: attempts ? state.best?.score : score });
+    const refreshed = { check: { ...last, passed, status }, checked: { at, ms, again: true } };
+    return { ...outside, ...refreshed, baseline, ...(moves ? asBest(state, result) : {}) };
+  }
+
+  const other = attempts ? state.best?.score : (scored ?? last)?.score;
+  const difference = Number(score) - Number(other);
+  const change = Number.isFinite(difference) ? Number(difference.toPrecision(6)) : undefined;
+  const measured = {
+    check: defined({ round: state.iteration, passed, status, score }),
+    checked: defined({ at, ms, change }),
+    scored: score === undefined ? scored : { score, passed },
+  };
+  if (purpose === "round") return { ...seen, ...measured, ...ranked(state, result, measured.checked) };
+  // Nothing can go back past the files that the loop was given, so they are the ones to beat.
+  const best = attempts || state.remeasure || outranksBest(state, result) ? asBest(state, result) : {};
+  const figureless = Boolean(attempts && figureName(options) && !last && passed && score === undefined);
+  const baseline = state.baseline ?? defined({ passed, score });
+  return { ...outside, ...measured, ...best, baseline, figureless, remeasure: false };
+}
+
+/** How a round stands against the best. An attempt that changed nothing can only have been lucky. */
+function ranked(state: State, result: CheckResult, checked: NonNullable<State["checked"]>): Patch {
+  const { options, found, scored, check: last } = state;
+  const { passed, score } = result;
+  const attempts = keepsBest(options);
+  const ahead = outranksBest(state, result) && !(attempts && found.files === 0);
+  const fate = attempts && found.files && progressOf(state).pending ? (ahead ? "kept" : "back") : undefined;
+  const other = attempts ? state.best?.score : (scored ?? last)?.score;
+  const wasRed = (scored ?? last)?.passed === false;
+  const worse = score !== undefined && other !== undefined && compare(options, score, other) < 0;
+  const standing = last && { passed: last.passed, status: last.status, output: state.output };
+  return {
+    checked: fate ? { ...checked, pending: true } : checked,
+    standing: fate ? (state.standing ?? standing) : null,
+    found: {
+      passed,
+      timedOut: isTimedOut(result) || undefined,
+      score,
+      fate,
+      best: (ahead && Boolean(asBest(state, result).best)) || undefined,
+      sameFailure:
+        Boolean(result.failure && result.failure === state.lastFailure && !state.standing) || undefined,
+      dropped: worse && !(passed && wasRed),
+      mended: (ahead && passed && (state.standing ?? last)?.passed === false) || undefined,
+    },
+  };
+}
+
+export function worseOf(options: Options, first: CheckResult, second: CheckResult): CheckResult {
+  if (first.passed !== second.passed) return first.passed ? second : first;
+  if (first.score === undefined || second.score === undefined) return second;
+  return compare({ minimize: options.minimize }, second.score, first.score) < 0 ? second : first;
+}
+
+/** Only now, with its files in place, does a round set the best or meet the goal. */
+export function judgeResults(before: State, { row }: State, { gained, undone, satisfied }: Progress): Patch {
+  const { found, checked } = before;
+  const { passed, timedOut: late, score, reviewCost = 0 } = found;
+  const counts = !undone && !found.unguarded;
+  const kept = counts && found.fate === "kept";
+  const fate = undone ? "back" : kept ? "kept" : undefined;
+  const results = { passed, timedOut: late, score, best: (counts && found.best) || undefined, fate } as const;
+  return {
+    ...(passed !== undefined && (kept || results.best) ? asBest(before, { passed, score }) : {}),
+    row: row && defined({ ...row, ...results, cost: row.cost + reviewCost }),
+    checked: checked?.pending ? defined({ ...checked, pending: undefined, fate }) : checked,
+    standing: undone ? before.standing : null,
+    met: counts && isMet(before),
+    failingFor: found.sameFailure ? before.failingFor + 1 : Number(Boolean(before.lastFailure)),
+    challenged: before.challenged || isChallenged(before),
+    flat: gained || satisfied || (counts && found.mended) ? 0 : before.flat + 1,
+  };
+}
+
+/** A new goal leaves the results alone. Another check, or another way to score, starts them anew. */
+export function resultsAfterCommand(state: State, before: State, rows: NoteRows): Patch {
+  const { options, goal } = state;
+  const measures = ["check", "minimize", "maximize"] as const;
+  const anew = before.figureless || measures.some((name) => options[name] !== before.options[name]);
+  const attempts = keepsBest(options);
+  const remeasure = state.remeasure || (attempts && (anew || !keepsBest(before.options)));
+  const same = { checked: null, met: false, remeasure };
+  if (!anew && goal === before.goal) return same;
+  const notes = state.notes.filter((note) => !rows[note]?.aboutGoal);
+  const newGoal = { ...same, notes, verdicts: [], challenged: false };
+  if (!anew) return newGoal;
+  const unranked = { passed: undefined, score: undefined, best: undefined, fate: undefined };
+  return { ...newGoal, ...NO_RESULTS, found: progressOf(state).undone ? {} : unranked };
+}

@@ -1,0 +1,70 @@
+// What the user is told of the check and the scores.
+import { type Ending, joined, oneLine, type Options, type Part, type State } from "../../index.ts";
+import { figureName } from "../command/options.ts";
+import { mark } from "../report/results.ts";
+import type { Totals } from "../rounds/ledger.ts";
+import { boxList } from "./lists.ts";
+import { lastLines } from "./output.ts";
+import { pipeWarning, tamperWarning } from "./scripts.ts";
+import { currentResult, isTimedOut } from "./state.ts";
+
+export const LATE_CHECK = "--check-timeout allows it more time";
+const withUnit = (score: number, { unit }: State): string => joined(" ", `${score}`, unit);
+
+export function direction(options: Options): string {
+  return joined(", ", figureName(options), `${options.minimize ? "lower" : "higher"} is better`);
+}
+
+export function checkStatus(check: NonNullable<State["check"]>): string {
+  return joined("; ", `${mark(check.passed)} ${check.status}`, isTimedOut(check) && LATE_CHECK);
+}
+
+/** Lines of `/loop status`. */
+export function checkFacts(state: State, { scores }: Totals): Record<string, Part> {
+  const { check, best, baseline, options, verdicts } = state;
+  const named = figureName(options) ? ` (${direction(options)})` : "";
+  return {
+    "Last check": check && `${checkStatus(check)}, after round ${check.round}`,
+    Baseline: baseline?.score !== undefined && withUnit(baseline.score, state),
+    "Best score":
+      best && `${withUnit(best.score, state)} after round ${best.round}${named}  ${sparkline(scores)}`,
+    "Last verdict": oneLine(verdicts.at(-1) ?? ""),
+  };
+}
+
+/** A longer trend is sampled evenly, from its first score to its last. */
+export function sparkline(scores: number[], width = 30): string {
+  const length = Math.min(width, scores.length);
+  const step = (scores.length - 1) / Math.max(1, length - 1);
+  const shown = Array.from({ length }, (_, i) => scores[Math.round(i * step)] ?? 0);
+  const low = Math.min(...shown);
+  const range = Math.max(...shown) - low || 1;
+  return shown.map((score) => "▁▂▃▄▅▆▇█"[Math.round((7 * (score - low)) / range)]).join("");
+}
+
+export function scoreTotals(state: State): string {
+  const { best, baseline, options } = state;
+  return joined(
+    "; ",
+    best && `best ${best.score} after round ${best.round} (${direction(options)})`,
+    baseline?.score !== undefined && `baseline ${withUnit(baseline.score, state)}`,
+  );
+}
+
+export function checkEnding(state: State, ending: Ending): Part[] {
+  const result = currentResult(state);
+  const early = ending === "done" && state.iteration === state.base;
+  const red = state.options.check && result?.passed === false && ending !== "paused";
+  const open = ending === "done" && state.boxes.length;
+  return [
+    ending === "done" && pipeWarning(state.options.check),
+    ending === "refused" &&
+      `It has to print a line like "${figureName(state.options)}: 12.5". It ends with:\n${lastLines(state.output)}`,
+    early && "The check passed before round 1. If it is only a guard and work remains, use --until-claimed.",
+    open &&
+      `The model has repeated its claim, with ${open} ${open === 1 ? "box" : "boxes"} still open:\n${boxList(state.boxes)}`,
+    ...Object.entries(state.tampered).map(([path, round]) => tamperWarning(path, round)),
+    red && `The check fails (${joined("; ", result.status, isTimedOut(result) && LATE_CHECK)}).`,
+    red && result.output && lastLines(result.output),
+  ];
+}

@@ -1,0 +1,133 @@
+// --review: asks another model about the work.
+import * as Ai from "@earendil-works/pi-ai";
+import {
+  clip,
+  isVirtual,
+  joined,
+  Loop,
+  LoopPart,
+  MARGIN_TOKENS,
+  type Model,
+  modelName,
+  type Moment,
+  oneLine,
+  type Options,
+  type Part,
+  REAL_REPLY_TOKENS,
+  type State,
+} from "../../index.ts";
+import { answeredRounds } from "../limits.ts";
+import { findModelAndLevel } from "../models.ts";
+import { own } from "../own.ts";
+import type { Patch } from "../rounds/state.ts";
+import { reportOf } from "../rounds/work.ts";
+import { LONGEST_REPORT, tail } from "../text.ts";
+import { claimHolds, isChallenged } from "./claims.ts";
+import { checkReport, LEAST_QUOTED } from "./instruction.ts";
+import { specifications } from "./lists.ts";
+import { readVerdict } from "./verdicts.ts";
+
+const SILENT_SECONDS = 90;
+const KEPT_VERDICTS = 3;
+/** Characters of all the evidence. */
+const LONGEST_EVIDENCE = 60_000;
+
+const REVIEWER_ROLE = `You review another model's work towards a goal. Trust the evidence, not the worker's word.
+Answer with one line: only the word PASS if the goal is met, or else FAIL: followed by the most likely cause and what to do next.`;
+
+/** A red check's cause is of no use without a next round. */
+export function needsReview(state: State, { ending }: Moment): boolean {
+  const { options, found } = state;
+  if (!options.review || found.verdict !== undefined || (ending && ending !== "paused")) return false;
+  if (found.passed === false) return answeredRounds(state) + 1 < (options.max ?? Infinity);
+  return claimHolds(state) && !isChallenged(state);
+}
+
+function afterReview(state: State, verdict: string, reviewCost: number): Patch {
+  const verdicts = [...state.verdicts, verdict].slice(-KEPT_VERDICTS);
+  return { found: { verdict, reviewCost }, verdicts, reviewedRound: state.iteration };
+}
+
+/** Each piece of evidence gets an equal share of `room`, in characters. */
+function reviewRequest(state: State, report: string, evidence: string[], room: number): string {
+  const { goal, options, verdicts, check, output } = state;
+  const parts = [
+    `## Goal\n${goal}`,
+    options.check && check && `## Latest check\n${checkReport(options.check, { ...check, output })}`,
+    `## The worker's final report\n${tail(report, LONGEST_REPORT) || "(none)"}`,
+    verdicts.length > 0 && `## Your recent verdicts, newest last\n${verdicts.join("\n")}`,
+  ];
+  const share = Math.max(LEAST_QUOTED, (room - joined("", ...parts).length) / evidence.length);
+  const shown = evidence.map((text) => (text.length > share ? `${clip(text, share)}\n(cut here)` : text));
+  return joined("\n\n", parts[0], ...shown, ...parts.slice(1));
+}
+
+/** Owns the reviewer's requests. */
+export class Reviewer extends LoopPart {
+  /** Those of the worker's latest request. Pi lets other extensions add theirs to no other. */
+  headers: Ai.ProviderHeaders = {};
+  /** `diff` gives a section on what has changed, if that is known. */
+  async review(state: State, diff: () => Promise<Part>, signal: AbortSignal): Promise<Patch> {
+    const [verdict, cost] = await diff()
+      .then((text) => this.ask(state, text, signal))
+      .catch((error: unknown) => [`no verdict: ${oneLine(Ai.formatThrownValue(error))}`, 0] as const);
+    signal.throwIfAborted();
+    if (verdict.startsWith("no verdict")) this.loop.display.warn(`The reviewer gave ${verdict}`);
+    return afterReview(state, verdict, cost);
+  }
+
+  private request(state: State, diff: Part, model: Model): Ai.Context {
+    const { ctx, store } = this.loop;
+    const files = specifications(state, ctx.cwd).map(
+      ({ name, text }) => `## Specification: ${name}\n${text}`,
+    );
+    const evidence = diff ? [...files, diff] : files;
+    // A token is rarely shorter than two characters.
+    const room = Math.min(
+      LONGEST_EVIDENCE,
+      2 * ((model.contextWindow || Infinity) - MARGIN_TOKENS - REAL_REPLY_TOKENS),
+    );
+    const content = reviewRequest(state, reportOf(store.rounds(1)[0]), evidence, room);
+    return { systemPrompt: REVIEWER_ROLE, messages: [{ role: "user", content, timestamp: Date.now() }] };
+  }
+
+  private async ask(state: State, diff: Part, signal: AbortSignal): Promise<[verdict: string, cost: number]> {
+    const { pi, ctx, store } = this.loop;
+    const { model, level = pi.getThinkingLevel() } = findModelAndLevel(ctx, state.options.review ?? "");
+    const request = this.request(state, diff, model);
+    // Headers may hold keys, so they never go to another provider, where a virtual model may route.
+    const shared = store.lastReply()?.provider === model.provider && !isVirtual(model) ? this.headers : {};
+    const silence = new AbortController();
+    const timer = setTimeout(() => silence.abort(), SILENT_SECONDS * 1000).unref();
+    const stream = ctx.modelRegistry.streamSimple(model, request, {
+      signal: AbortSignal.any([signal, silence.signal]),
+      maxRetries: 0,
+      reasoning: level === "off" || !model.reasoning ? undefined : level,
+      sessionId: ctx.sessionManager.getSessionId(),
+      transformHeaders: (headers) => ({ ...shared, ...headers }),
+    });
+    for await (const _event of stream) timer.refresh();
+    clearTimeout(timer);
+    const { usage, stopReason, content, errorMessage = "the answer was cut off" } = await stream.result();
+    // An aborted job may mean that Pi has shut down, and then it must not be called.
+    signal.throwIfAborted();
+    pi.appendUsage({ kind: "pi-loop-review", provider: model.provider, model: model.id, usage });
+    const cause = silence.signal.aborted ? `silent for ${SILENT_SECONDS}s` : oneLine(errorMessage);
+    return [
+      stopReason === "stop" ? readVerdict(Ai.contentText(content)) : `no verdict: ${cause}`,
+      usage.cost.total,
+    ];
+  }
+}
+
+export function admitReviewer({ ctx, display }: Loop, options: Options): void {
+  const worker = options.model ? findModelAndLevel(ctx, options.model).model : ctx.model;
+  const reviewer = options.review && findModelAndLevel(ctx, options.review).model;
+  if (worker && reviewer && modelName(reviewer) === modelName(worker)) {
+    display.warn("The reviewer is the worker's own model, so it is not independent.");
+  }
+}
+
+export function hookReviewer(loop: Loop): void {
+  loop.pi.on("before_provider_headers", ({ headers }) => void (own(loop, Reviewer).headers = headers));
+}

@@ -1,0 +1,54 @@
+// Runs a command in Pi's shell, and leaves none of its processes behind.
+import { randomUUID } from "node:crypto";
+import { StringDecoder } from "node:string_decoder";
+import * as Ai from "@earendil-works/pi-ai";
+import * as Pi from "@earendil-works/pi-coding-agent";
+import { type Host, joined } from "../../index.ts";
+import { expandPath } from "../files.ts";
+import { writeDuration } from "../text.ts";
+
+/**
+ * Runs a command in Pi's shell, and says how it ended. Pi would wait for as long as a daemon keeps
+ * writing, so the output goes through `cat` and a mark ends it. Pi cannot clean up after its own
+ * `kill -9` either, so a watcher in a group of its own ends the rest once Pi or the shell is gone.
+ */
+export async function runInShell(
+  { pi, ctx }: Host,
+  variables: string,
+  command: string,
+  { onText, signal, timeout }: { onText: (text: string) => void; signal: AbortSignal; timeout: number },
+): Promise<string> {
+  const { shellPath, shellCommandPrefix } = pi.getSettings();
+  const shell = Pi.createLocalBashOperations({ shellPath: shellPath && expandPath(ctx.cwd, shellPath) });
+  const [end, over, decoder] = [randomUUID(), new AbortController(), new StringDecoder()];
+  const watcher = `while kill -0 ${process.pid} && kill -0 $$; do sleep 0.2; done; kill -9 -- -$$; pkill -9 -s $$`;
+  const inner = joined("\n", shellCommandPrefix, command).replaceAll("'", "'\\''");
+  const script = joined(
+    "\n",
+    process.platform !== "win32" && `(set -m; (${watcher}) &) </dev/null >/dev/null 2>&1`,
+    variables,
+    `{ "$0" -c '${inner}' 2>&1; printf '${end}%03d' $?; } 2>/dev/null | cat`,
+  );
+  let [held, status] = ["", ""];
+  const onData = (chunk: Buffer): void => {
+    if (status) return;
+    const text = held + decoder.write(chunk);
+    const at = text.indexOf(end);
+    const code = at < 0 ? "" : text.slice(at + end.length, at + end.length + 3);
+    const upTo = at < 0 ? Math.max(0, text.length - end.length) : at;
+    onText(text.slice(0, upTo));
+    held = code.length === 3 ? "" : text.slice(upTo);
+    if (code.length < 3) return;
+    status = `exit ${Number(code)}`;
+    over.abort();
+  };
+  const failure = await shell
+    .exec(script, ctx.cwd, { onData, signal: AbortSignal.any([signal, over.signal]), timeout })
+    .then(
+      ({ exitCode: code }) => (code ? `exit ${code}` : "killed"),
+      (error: unknown) =>
+        Ai.formatThrownValue(error).replace(/^timeout:.*/, `timed out after ${writeDuration(timeout)}`),
+    );
+  onText(held);
+  return status || failure;
+}

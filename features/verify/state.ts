@@ -1,0 +1,115 @@
+// What is stored of the check, the scores, claims and the reviewer.
+import { Type } from "typebox";
+import { Count, type Fields, Flag, orNull, Real, type State, Text } from "../../index.ts";
+import { Fate, type Patch } from "../rounds/state.ts";
+
+export const Reading = Type.Object({ passed: Flag, score: Type.Optional(Real) });
+
+const CheckRun = Type.Object({
+  at: Count,
+  ms: Count,
+  again: Type.Optional(Flag), // It was no round's.
+  pending: Type.Optional(Flag), // Its round has yet to meet its fate.
+  change: Type.Optional(Real), // Of the score.
+  fate: Type.Optional(Fate),
+});
+
+export const VERIFY_FIELDS = {
+  /** The latest result. A re-check renews its verdict, but not its round and score. */
+  check: orNull(Type.Object({ round: Count, passed: Flag, status: Text, score: Type.Optional(Real) })),
+  output: Text, // What the latest run printed.
+  checked: orNull(CheckRun), // That run. `/loop` clears it, to have another.
+  /** The result for the files without the attempt, from its check until it is kept or the next re-check. */
+  standing: orNull(Type.Object({ passed: Flag, status: Text, output: Text })),
+  baseline: orNull(Reading), // The first result since the loop was turned on.
+  unit: orNull(Text), // That of the first score. All later ones are converted to it.
+  figureless: Flag, // The first check passed without the figure that attempts are to be ranked by.
+  scored: orNull(Type.Object({ score: Real, passed: Flag })), // The last result that had a score.
+  best: orNull(Type.Object({ score: Real, round: Count })), // Set as a round is judged, or by a baseline.
+  green: Flag, // The best version passed. Set with `best`, and for attempts also without a score.
+  remeasure: Flag, // The best is not that of these files and this check. The next baseline clears it.
+  lastFailure: Text, // The `failureHash` of the latest run, if it was red.
+  failingFor: Count, // Rounds in a row that ended in that failure.
+  flat: Count, // Rounds in a row without a new best.
+  verdicts: Type.Array(Text), // The reviewer's last few.
+  reviewedRound: Count, // The round of the latest.
+  met: Flag, // Set as a round is judged, or by a passing check with no round.
+  boxes: Type.Array(Text), // The open ones at the last claim.
+  challenged: Flag, // A claim has been answered with them.
+  scripts: Type.Record(Text, Text), // Hashes of the check's scripts as the round began.
+  hashedIn: Count, // The calm in which those were taken.
+  checkIn: Count, // The calm in which a check last began, until the files have been looked at again.
+  tampered: Type.Record(Text, Count), // The first round to change each.
+};
+
+export const VERIFY_FINDINGS = {
+  scriptsCompared: Flag,
+  passed: Flag,
+  timedOut: Flag,
+  score: Real,
+  best: Flag, // It is a new best.
+  dropped: Flag, // It is worse than the last.
+  sameFailure: Flag, // The check fails as it did before the round.
+  mended: Flag, // It has turned the check green.
+  openBoxes: Count,
+  verdict: Text,
+  reviewCost: Real,
+};
+
+declare module "../../index.ts" {
+  interface State extends Fields<typeof VERIFY_FIELDS> {}
+}
+declare module "../rounds/state.ts" {
+  interface Findings extends Partial<Fields<typeof VERIFY_FINDINGS>> {}
+}
+
+/** Those that a new start keeps. */
+export const LASTING_RESULTS = [
+  "check",
+  "output",
+  "standing",
+  "unit",
+  "scored",
+  "best",
+  "green",
+  "remeasure",
+  "verdicts",
+] as const;
+
+/** Results belong to one check and one way to score. */
+export const NO_RESULTS = {
+  check: null,
+  output: "",
+  standing: null,
+  baseline: null,
+  unit: null,
+  figureless: false,
+  scored: null,
+  best: null,
+  green: false,
+  lastFailure: "",
+  failingFor: 0,
+  flat: 0,
+};
+
+/** For whoever finds that the files have changed under the best. */
+export const REMEASURE: Patch = { remeasure: true };
+
+export interface CheckResult {
+  passed: boolean;
+  status: string;
+  output: string;
+  failure?: string; // Its `failureHash`.
+  score?: number;
+  /** The score's unit, and the line that gave it. */
+  unit?: string;
+  line?: string;
+  warning?: string;
+}
+
+export const isTimedOut = ({ status }: { status: string }): boolean => status.startsWith("timed out");
+
+/** The result for the files as they are now. */
+export function currentResult({ standing, check, output }: State): State["standing"] {
+  return standing ?? (check && { ...check, output });
+}

@@ -1,0 +1,48 @@
+import {
+  assert,
+  assertWaited,
+  attention,
+  bash,
+  LISTENER,
+  print,
+  rounds,
+  say,
+  scenario,
+  sideBySide,
+  startPi,
+} from "../../harness/scenario.js";
+
+sideBySide("the brake", () => {
+  scenario(
+    "a blocked model is slowed and the user is called once; a message ends the wait",
+    {
+      extensions: LISTENER,
+      script: rounds({ report: () => "LOOP_BLOCKED: not able to reach the database" }),
+    },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Work");
+      const fifth = await box.round(5);
+      assertWaited(box.requests[5], box.requests[6], 2);
+      assertWaited(box.requests[7], fifth, 4);
+      assert.match(fifth.instruction, /wait inside one shell command/);
+      await pi.shows(/#5 ↻ [67]s/);
+      assert.deepEqual(attention(pi), ["idle"]);
+      box.model.script = (request) =>
+        request.last === "It is up" ? say("Good.") : rounds({ last: 6 })(request);
+      const typed = { at: Date.now() };
+      await pi.type("It is up");
+      assertWaited(typed, await box.round(7), 0);
+    },
+  );
+
+  scenario(
+    "one call with one result 50 times ends the round",
+    { script: () => bash("true") },
+    async (box) => {
+      const { code } = await print(box, "/loop Work --max 2");
+      assert.deepEqual([code, box.requests.length], [0, 100]);
+      assert.match(box.requests[50].last, /^Loop round 2\.[^]*same call with the same result/);
+    },
+  );
+});
