@@ -9,9 +9,10 @@
  *
  * The package adds every option and every other command from features/, through "The seam".
  */
+import { execFileSync } from "node:child_process";
 import { EventEmitter } from "node:events";
 import * as fs from "node:fs";
-import { uptime } from "node:os";
+
 import { setImmediate as nextTick, setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual, stripVTControlCharacters } from "node:util";
 import * as Ai from "@earendil-works/pi-ai";
@@ -51,7 +52,7 @@ export function plural(count: number, noun: string): string {
 }
 
 /** Counts, clock times, seeds and ids all become the same. */
-export function withoutFigures(text: string): string {
+function withoutFigures(text: string): string {
   return text.replace(/\w+/g, (word) => (/\d/.test(word) ? "#" : word)).replace(/#(?:[.,:-]#)+/g, "#");
 }
 
@@ -123,7 +124,7 @@ export const FIELDS = {
   stopped: Text, // The last ending.
   goal: Text, // As it was typed.
   options: Type.Object({}), // Those in force, without defaults. The plain loop has none.
-  owner: Type.Object({ session: Text, pid: Count, birth: Text, since: Count }), // Who drives the loop.
+  owner: Type.Object({ session: Text, pid: Count, birth: Text, boot: Type.Optional(Text), since: Count }), // Its driver.
   base: Count, // The round count when the user turned the loop on.
   startedAt: Count, // The time of that.
 
@@ -476,7 +477,8 @@ export const CURES = { handovers: 2, inARound: 3, cancelledCompactions: 3 };
 export interface Facts {
   now: number;
   running?: boolean; // A round is under way.
-  asking?: boolean; // It is about to make a request.
+  answering?: boolean; // Between two rounds, Pi is at work on a message.
+  asking?: boolean; // Either is about to make a request.
   queued?: boolean; // An abort has stranded a message of the user's in Pi's queue.
   since: number; // When this process took the loop over.
   calm: number; // Since then only the job has been at work: there was no run and no wait. No two are equal.
@@ -547,11 +549,23 @@ export function next(state: State, facts: Facts, features: Features): Step {
     features.endings[name]?.when?.(state, facts),
   );
   const cuts = endings.map((name) => features.endings[name]?.cuts);
-  const hurried = state.wish === "now" || cuts.includes("now") || Boolean(facts.trouble);
-  if (facts.running) return { do: hurried || (facts.asking && cuts.includes("request")) ? "cut" : "work" };
-  const [ending] = endings;
-  if (facts.trouble && !ending) return { do: "wait", until: facts.now + BACKOFF.first * 1000 };
-  const moment = { ...facts, ending, hurried, wakesAt: features.wakeTime(state, facts) };
+  const atOnce = state.wish === "now" || cuts.includes("now");
+  const cutShort = atOnce || (facts.asking && cuts.includes("request"));
+  const hurried = atOnce || Boolean(facts.trouble);
+  if (facts.running) return { do: cutShort || hurried ? "cut" : "work" };
+  if (facts.answering && cutShort) return { do: "cut" };
+  const step = betweenRounds(
+    state,
+    { ...facts, ending: endings[0], hurried, wakesAt: features.wakeTime(state, facts) },
+    features,
+  );
+  // An answer may finish, as a round may. Until then the loop stays on, and so do its limits.
+  return facts.answering && step.do === "stop" ? { do: "work" } : step;
+}
+
+function betweenRounds(state: State, moment: Moment, features: Features): Step {
+  const { ending, trouble, now } = moment;
+  if (trouble && !ending) return { do: "wait", until: now + BACKOFF.first * 1000 };
   const owed = features.step?.("owed", state, moment);
   if (owed) return owed;
   if (isOver(state.outcome)) return { do: "judge" };
@@ -961,7 +975,7 @@ function supplyGoal(messages: Message[], log: Pick<Log, "goals" | "state">): Mes
   });
 }
 
-const NO_USAGE = { input: 0, output: 0, cacheRead: 0, cacheWrite: 0 };
+export const NO_USAGE = { input: 0, output: 0, cacheRead: 0, cacheWrite: 0 };
 
 function standInReply(before: Message): Ai.AssistantMessage {
   const text = before.role === "compactionSummary" ? "Understood." : NO_REPLY.text;
@@ -1110,25 +1124,39 @@ function isOlderOpener(message: Message, previous?: Message): boolean {
 
 // Who drives the loop
 
-/** Tells a process from a later one with its pid. Empty where there is no /proc. */
-function birthOf(pid: number): string {
+function fromProc(path: string): string | undefined {
   try {
-    const fields = fs.readFileSync(`/proc/${pid}/stat`, "utf8").split(") ").at(-1)?.split(" ") ?? [];
-    return fields[0] === "Z" ? "dead" : (fields[19] ?? "");
+    return fs.readFileSync(`/proc/${path}`, "utf8").trim();
+  } catch {
+    return undefined;
+  }
+}
+
+/** The clock and the uptime drift apart when a virtual machine sleeps, so neither can tell a reboot. */
+const bootId = (): string | undefined => fromProc("sys/kernel/random/boot_id");
+
+/** Tells a process from a later one with its pid. Empty where neither /proc nor `ps` says. */
+function birthOf(pid: number): string {
+  const fields = fromProc(`${pid}/stat`)?.split(") ").at(-1)?.split(" ");
+  if (fields) return fields[0] === "Z" ? "dead" : (fields[19] ?? "");
+  try {
+    const options = { env: { ...process.env, TZ: "UTC", LC_ALL: "C" }, stdio: "pipe" } as const;
+    return execFileSync("ps", ["-o", "lstart=", "-p", `${pid}`], options)
+      .toString()
+      .replace(/\W/g, "");
   } catch {
     return "";
   }
 }
 
-function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
+export function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
   const { pid } = process;
-  return { session: sessionManager.getSessionId(), pid, birth: birthOf(pid), since: Date.now() };
+  const session = sessionManager.getSessionId();
+  return defined({ session, pid, birth: birthOf(pid), boot: bootId(), since: Date.now() });
 }
 
-const bootTime = (): number => Date.now() - uptime() * 1000;
-
-export function isOtherLivePi({ pid, birth, since }: Owner): boolean {
-  if (!pid || pid === process.pid || since < bootTime()) return false;
+export function isOtherLivePi({ pid, birth, boot }: Owner): boolean {
+  if (!pid || pid === process.pid || (boot && boot !== bootId())) return false;
   try {
     process.kill(pid, 0);
     return birthOf(pid) === birth;
@@ -1342,10 +1370,15 @@ function isSecondCopy(pi: Pi.ExtensionAPI): boolean {
   return call.answered;
 }
 
+/** Pi clears the screen for another session, and loads its extensions anew. This outlives both. */
+const PROCESS = globalThis as { piLoopLeft?: { session: string; text: string } };
+
 const OLDEST_PI = "1.9.1";
 
-function hostWarnings(pi: Pi.ExtensionAPI): string[] {
-  const warnings: string[] = [];
+function openingWarnings({ pi, ctx }: Host): string[] {
+  const left = PROCESS.piLoopLeft;
+  PROCESS.piLoopLeft = undefined;
+  const warnings = left && left.session !== ctx.sessionManager.getSessionId() ? [left.text] : [];
   if (Pi.VERSION.localeCompare(OLDEST_PI, "en", { numeric: true }) < 0) {
     warnings.push(`pi-loop needs Pi ${OLDEST_PI} or later; this is ${Pi.VERSION}.`);
   }
@@ -1426,6 +1459,7 @@ class Display extends LoopPart {
 /** What is known of one of Pi's runs. */
 interface Run {
   started: boolean;
+  working?: boolean; // It has not fallen silent since it last began a turn.
   cut?: Cut;
   discarded?: boolean; // Its last reply is to be dropped.
   reachedBoundary?: boolean;
@@ -1444,19 +1478,19 @@ class RoundWatch extends LoopPart {
   }
 
   beginRun(started: boolean): void {
-    this.run = { started };
+    this.run = { started, working: started };
   }
 
   endRun(): void {
-    this.run.started = false;
+    this.run.started = this.run.working = false;
   }
 
   beginTurn(): void {
-    Object.assign(this.run, { status: undefined, retryAt: 0, silent: false });
+    Object.assign(this.run, { working: true, status: undefined, retryAt: 0, silent: false });
   }
 
   reachBoundary(): void {
-    this.run.reachedBoundary = true;
+    Object.assign(this.run, { reachedBoundary: true, working: false });
   }
 
   /** Aborts the run, and says whether this is the first reason to. */
@@ -1576,6 +1610,18 @@ function conclude(loop: Loop, ending: Ending): void {
       `The stop could not be saved (${store.fault}), so the loop may come back when this session is reopened.`,
   );
   features.report(loop, { ending, state, detail });
+}
+
+function sayInterrupted({ ctx, store, display }: Loop, quits: boolean): void {
+  const session = ctx.sessionManager.getSessionId();
+  const interrupted = `The loop is interrupted at round ${store.state.iteration}`;
+  const back = ctx.hasUI ? "pi --continue will resume it." : RESUME;
+  const how = quits ? back : `To resume it, go back with /resume, or run: pi --session ${session}`;
+  const text = ctx.sessionManager.getSessionFile()
+    ? `${interrupted}, and still on. ${how}`
+    : `${interrupted}. Its session was not saved, so it cannot be resumed.`;
+  if (quits) display.farewell(text);
+  else PROCESS.piLoopLeft = { session, text };
 }
 
 export function troubleOf({ ctx, store }: Loop): string | undefined {
@@ -1729,8 +1775,8 @@ class Driver extends LoopPart {
     if (this.job && Tui.matchesKey(data, "escape")) this.loop.display.say(ESC_HINT);
   }
 
-  async shutdown(quits: boolean): Promise<void> {
-    const { ctx, store, display } = this.loop;
+  async shutdown(reason: Pi.SessionShutdownEvent["reason"]): Promise<void> {
+    const { store } = this.loop;
     if (this.mode.is === "between") this.enter({ is: "between" });
     // A job that does nothing keeps the gate shut.
     this.job = new AbortController();
@@ -1738,10 +1784,8 @@ class Driver extends LoopPart {
     // This Pi may live on in another session, and must not hold on to this one.
     if (this.on) store.update((state) => ({ ...state, owner: { ...state.owner, pid: 0 } }));
     if (this.on || store.fault) store.save();
-    if (this.on && quits && store.state.phase === "running") {
-      const how = ctx.hasUI ? "pi --continue will resume it." : RESUME;
-      display.farewell(`The loop is interrupted at round ${store.state.iteration}, and still on. ${how}`);
-    }
+    if (this.on && store.state.phase === "running" && reason !== "reload")
+      sayInterrupted(this.loop, reason === "quit");
     this.enter({ is: "closed" });
   }
 
@@ -1834,12 +1878,13 @@ class Driver extends LoopPart {
   }
 
   private facts(asking: boolean): Facts {
-    const { ctx, features } = this.loop;
+    const { ctx, watch, features } = this.loop;
     const { mode } = this;
     const { notBefore = 0, forQuiet = false } = mode.is === "between" ? mode : {};
     return {
       now: Date.now(),
       running: mode.is === "round",
+      answering: mode.is === "between" && watch.run.working && !watch.run.cut,
       asking,
       queued: ctx.hasPendingMessages(),
       since: this.since,
@@ -1924,6 +1969,8 @@ export function runsElsewhere({ pid }: Owner): Refusal {
 /** Decides what becomes of a stored loop as its session opens. When in doubt it stays off. */
 async function restore(loop: Loop, reason: Pi.SessionStartEvent["reason"]): Promise<void> {
   const { ctx, store, display, driver, features } = loop;
+  // Another Pi may have stored a stop since this one read the session.
+  if (store.state.phase === "running" && reason === "startup") store.reread();
   const { phase, wish, owner, goal } = store.state;
   const elsewhere = runningElsewhere(loop);
   // Without a UI, the command's own refusal says so.
@@ -1983,7 +2030,7 @@ export function deedOf(wish: State["wish"]): string {
 }
 
 /** Ends a loop that is on, here or only in the session. */
-export async function turnOff({ store, display, driver, watch }: Loop, wish: State["wish"]): Promise<void> {
+export async function turnOff({ store, display, driver }: Loop, wish: State["wish"]): Promise<void> {
   const stopping: Update = (state) => ({
     ...state,
     phase: "stopping",
@@ -1997,7 +2044,7 @@ export async function turnOff({ store, display, driver, watch }: Loop, wish: Sta
     );
   }
   if (!driver.on) driver.takeOver();
-  else if (wish === "now" && driver.mode.is === "between" && watch.run.started) driver.cut("stopped");
+
   await driver.change(stopping, false);
   // Little is left to do, and the answer should say that the loop is off.
   const deadline = Date.now() + SECONDS.closing * 1000;
@@ -2011,7 +2058,7 @@ export const isOff = ({ store, driver }: Loop): boolean =>
 // What is typed
 
 /** Pi takes a command only in lower case, at the very start, and before a space but not a newline. */
-export const COMMAND = /^\s*\/loop(?:-([a-z-]+))?(?!\S)/i;
+export const COMMAND = /^\s*\/loop(?:-([^\s/]+))?(?!\S)/i;
 export const COMMANDS = {
   loop: "Work on a goal, round after round, until stopped",
   "loop-off": "Stop the loop after this round",
@@ -2073,7 +2120,10 @@ async function obeyPlain(loop: Loop, name: string, args: string): Promise<void> 
     const wish = name === "off-now" || /^now\b/i.test(args) ? "now" : "";
     return isOff(loop) ? display.say("The loop is already off.") : turnOff(loop, wish);
   }
-  if (name) throw new Refusal(`There is no /loop-${name} here. Other commands need ${IN_THE_PACKAGE}`);
+  if (name)
+    throw new Refusal(
+      `There is no /loop-${clip(name, 40)} here. /loop-off stops the loop. Other commands need ${IN_THE_PACKAGE}`,
+    );
   const typed = plainGoal(loop, args) || undefined;
   if (!ctx.model) throw new Refusal(NO_MODEL);
   await turnOn(loop, typed, (state) => ({
@@ -2086,9 +2136,14 @@ async function obeyPlain(loop: Loop, name: string, args: string): Promise<void> 
 
 export const NO_MODEL = "No model is selected. Use /login or /model.";
 
+/** Pi expands a prompt template, such as /loop-review, only after it has offered the input. */
+export function isTemplate({ pi }: Host, typed: string): boolean {
+  return pi.getCommands().some(({ name, source }) => source !== "extension" && `/${name}` === typed.trim());
+}
+
 async function takePlain(loop: Loop, text: string): Promise<boolean> {
   const [typed, name = ""] = COMMAND.exec(text) ?? [];
-  if (!typed) return false;
+  if (!typed || isTemplate(loop, typed)) return false;
   await obeyPlain(loop, name.toLowerCase(), text.slice(typed.length).trim()).catch((error: unknown) => {
     loop.display.say(Ai.formatThrownValue(error), "error");
     if (!loop.ctx.hasUI && isPiItself()) exitWith(2);
@@ -2171,7 +2226,7 @@ function hookRuns(loop: Loop): void {
   pi.on("session_before_compact", (event) => beforeCompaction(loop, event));
   pi.on("agent_before_settle", (event) => driver.atBoundary(event));
   pi.on("agent_settled", ({ aborted }) => driver.runEnded(aborted));
-  pi.on("session_shutdown", ({ reason }) => driver.shutdown(reason === "quit"));
+  pi.on("session_shutdown", ({ reason }) => driver.shutdown(reason));
   pi.on("input", async ({ text, source }) => {
     if (source === "extension" && text !== PING) return undefined;
     return (await loop.take(text)) ? { action: "handled" } : driver.userSpoke();
@@ -2210,7 +2265,7 @@ export function start(pi: Pi.ExtensionAPI, features: Features): Opener | undefin
     const made = (loop = new Loop(pi, ctx, features));
     hookRuns(made);
     features.hooks?.(made);
-    for (const warning of hostWarnings(pi)) made.display.warn(warning);
+    for (const warning of openingWarnings(made)) made.display.warn(warning);
     await restore(made, reason).catch((error: unknown) =>
       made.display.say(Ai.formatThrownValue(error), "error"),
     );
@@ -2236,7 +2291,8 @@ function plainFeatures(): Features {
     notes: PLAIN_NOTES,
     status: ({ driver, store, watch }, doing) =>
       driver.on ? statusLine(store.state, watch.tools, doing) : undefined,
-    banner: ({ store }, how) => banner(store.state, how),
+    banner: ({ store }, how) =>
+      `${banner(store.state, how)}\nIt has no limit. --max and --max-cost need the pi-loop package.`,
     report: ({ display }, { ending, detail }) =>
       display.say(
         joined("\n", `The loop is off: ${endings[ending]?.says}.`, detail),

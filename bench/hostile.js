@@ -1,13 +1,12 @@
 // Times the parser and the detectors on text made to upset regular expressions.
 import { parseCommand } from "../features/command/parse.ts";
 import { headline } from "../features/rounds/replies.ts";
-import { workOf } from "../features/rounds/sameness.ts";
+import { Repeats, workOf } from "../features/rounds/sameness.ts";
 import {
   feedStream,
   isDegenerate,
   isNearCopy,
   NEW_STREAM,
-  Repeats,
   runDetector,
 } from "../features/unstick/detectors.ts";
 import { claimIn } from "../features/verify/claims.ts";
@@ -93,7 +92,7 @@ function repetition(text) {
   const call = { name: "bash", args: { command: text }, result: [{ type: "text", text }] };
   isNearCopy(text, text);
   workOf([call], true);
-  new Repeats().add(call, false);
+  new Repeats().add(call);
 }
 
 const READERS = {

@@ -1,15 +1,17 @@
-// --step-timeout: cuts off a tool call that hangs, a request that brings nothing new, and a call without end.
+// --step-timeout: cuts off a tool call that hangs, a request that brings nothing new, and calls that go in a circle.
+import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { abortKeepingQueue, Loop, LoopPart, type NoteRow, type Options } from "../index.ts";
 import { OPTIONS } from "./command/options.ts";
 import { own } from "./own.ts";
-import { fingerprint } from "./rounds/sameness.ts";
+import { type Repeat, Repeats } from "./rounds/sameness.ts";
 import type { Call } from "./rounds/work.ts";
 import { writeDuration } from "./text.ts";
 
 /** Seconds that a shell call gets beyond its own timeout. */
 const OWN_TIMEOUT_GRACE = 2;
-const SAME_CALL_IN_A_ROW = 50;
+/** So many calls in a row that bring nothing new end a run. */
+const CIRCLING_CALLS = 50;
 
 export const HANG_NOTES = {
   hung: {
@@ -18,7 +20,7 @@ export const HANG_NOTES = {
     counts: "hung tool",
   },
   repeating: {
-    says: "You made the same call with the same result many times, and were cut short.",
+    says: "You made the same call with the same result many times, or went round in a circle of such calls, and were cut short.",
     when: ({ cut }) => cut === "repeating",
   },
 } satisfies Record<string, NoteRow>;
@@ -33,7 +35,7 @@ declare module "../index.ts" {
 }
 
 /** Seconds until a call counts as hung. Only of Pi's shell tools is the unit of `timeout` known. */
-function stepTimeout(options: Options, name = "", { timeout }: Call["args"] = {}): number {
+export function stepTimeout(options: Options, name = "", { timeout }: Call["args"] = {}): number {
   const allowed = options["step-timeout"] ?? OPTIONS["step-timeout"].default;
   const asked = ["bash", "powershell"].includes(name) && Number(timeout);
   return asked ? Math.max(allowed, asked + OWN_TIMEOUT_GRACE) : allowed;
@@ -44,23 +46,29 @@ interface Dialog {
   title?: string;
 }
 
-export type EndedCall = Call & { key: string; inARow: number };
+/** A gateway's keep-alives never get here. White space and empty pieces are no better. */
+export function bringsSomething(event: Ai.AssistantMessageEvent): boolean {
+  return !("delta" in event) || event.delta.trim() !== "";
+}
 
 /** Owns the open tool calls, request and dialog of Pi's run. */
 export class OpenSteps extends LoopPart {
   dialog?: Dialog;
-  /** The latest call to end, and how often it has been the same. */
-  ended?: EndedCall;
+  repeats = new Repeats();
+  /** How the latest call to end stands to those before it. */
+  ended?: Repeat;
   /** The error of a reply that brought nothing new for too long. */
   stalled?: string;
   private readonly calls = new Map<string, { name: string; args: Call["args"]; startedAt: number }>();
   /** The open request, and when it last brought something new. */
   private request?: { for: "reply" | "summary"; at: number };
-  private stalledSummaries = 0;
+  /** Requests that were given up: summaries ever, and replies since the last that came. */
+  private readonly stalls = { reply: 0, summary: 0 };
 
   /** As a run begins or ends. */
   clear(): void {
     this.calls.clear();
+    this.repeats = new Repeats();
     this.request = this.ended = this.stalled = undefined;
   }
 
@@ -74,9 +82,8 @@ export class OpenSteps extends LoopPart {
     if (!args) return;
     this.calls.delete(event.toolCallId);
     const call = { name: event.toolName, args, result: event.result?.content ?? [], failed: event.isError };
-    const [key, last] = [fingerprint(call), this.ended];
-    this.ended = { ...call, key, inARow: key === last?.key ? last.inARow + 1 : 1 };
-    if (this.ended.inARow >= SAME_CALL_IN_A_ROW) this.loop.driver.cut("repeating");
+    this.ended = this.repeats.add(call);
+    if (this.ended.circling >= CIRCLING_CALLS) this.loop.driver.cut("repeating");
   }
 
   /** Time in a dialog is the user's, and does not count against any call. */
@@ -99,20 +106,27 @@ export class OpenSteps extends LoopPart {
     this.request = what && { for: what, at: performance.now() };
   }
 
+  replied({ stopReason }: Ai.AssistantMessage): void {
+    this.request = undefined;
+    if (stopReason === "error" || stopReason === "aborted") return;
+    this.stalls.reply = 0;
+    // Rounds that follow one another are one run, and the brake is for those.
+    if (stopReason === "stop") this.repeats.roundEnded();
+  }
+
   /**
-   * A gateway's keep-alives hold a dead stream open for ever. Pi does not show a summary's stream, so
-   * each one that is given up doubles the time for the next, and a slow one gets through in the end.
+   * A gateway's keep-alives hold a dead stream open for ever. But a model may think in silence, and Pi does
+   * not show a summary's stream. So each request that is given up doubles the time for the next.
    */
   abortIfStalled(options: Options): void {
     const { request, dialog } = this;
-    const allowed = stepTimeout(options) * (request?.for === "summary" ? 2 ** this.stalledSummaries : 1);
-    if (!request || dialog || performance.now() - request.at < allowed * 1000) return;
+    if (!request || dialog) return;
+    const allowed = stepTimeout(options) * 2 ** this.stalls[request.for];
+    if (performance.now() - request.at < allowed * 1000) return;
+    this.stalls[request.for]++;
     const text = `The model sent nothing new for ${writeDuration(allowed)} (--step-timeout), so its ${request.for} timed out.`;
     if (request.for === "reply") this.stalled = text;
-    else {
-      this.stalledSummaries++;
-      this.loop.display.warn(text);
-    }
+    else this.loop.display.warn(text);
     this.request = undefined;
     if (!this.loop.watch.cut("error")) abortKeepingQueue(this.loop);
   }
@@ -125,11 +139,11 @@ export function hookHangs(loop: Loop): void {
   pi.on("agent_settled", () => steps.clear());
   pi.on("context_with_system", () => steps.expect("reply"));
   pi.on("message_update", ({ assistantMessageEvent: event }) => {
-    if (!("delta" in event) || event.delta) steps.expect("reply");
+    if (bringsSomething(event)) steps.expect("reply");
   });
   pi.on("message_end", ({ message }) => {
     if (message.role !== "assistant") return undefined;
-    steps.expect();
+    steps.replied(message);
     const errorMessage = steps.stalled;
     return errorMessage ? { message: { ...message, stopReason: "error" as const, errorMessage } } : undefined;
   });

@@ -3,6 +3,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import {
+  COMMAND,
   CREDIT,
   errorKind,
   errorText,
@@ -14,10 +15,12 @@ import {
   LoopPart,
   type Message,
   readReset,
+  Refusal,
   statusIn,
 } from "../index.ts";
 import { own } from "./own.ts";
 import { HEADLESS_TRIES } from "./tasks.ts";
+import { shellWord } from "./text.ts";
 
 /** Seconds. Node's timers take no more. */
 export const LONGEST_TIMER = 2_000_000;
@@ -32,7 +35,7 @@ declare module "../index.ts" {
 }
 
 /** Pi does not tell an extension how it was started. */
-export function startedWith(): ReturnType<typeof Pi.parseArgs> {
+function startedWith(): ReturnType<typeof Pi.parseArgs> {
   return Pi.parseArgs(isPiItself() ? process.argv.slice(2) : []);
 }
 
@@ -61,6 +64,8 @@ export class Headless extends LoopPart {
   private ofEnding = 0;
   /** The prompt on Pi's command line, until it has come. */
   private firstPrompt?: string;
+  /** That prompt is a bare command, and the shell has made further prompts of the words after it. */
+  private unquoted?: string;
   /** Requests that have failed since this process began; undefined once the provider was reached. */
   private failedFromStart?: number = 0;
 
@@ -69,7 +74,16 @@ export class Headless extends LoopPart {
   }
 
   piStarted(): void {
-    this.firstPrompt = startedWith().messages[0];
+    const { messages } = startedWith();
+    const [first = "", second = "/"] = messages;
+    this.firstPrompt = first;
+    const split = !this.loop.ctx.hasUI && COMMAND.exec(first)?.[0] === first && !second.startsWith("/");
+    if (split) this.unquoted = messages.join(" ");
+  }
+
+  refuseUnquoted(): void {
+    if (this.unquoted)
+      throw new Refusal(`Put the whole command in quotes: pi -p ${shellWord(this.unquoted)}`);
   }
 
   /** What the user typed. Piped text and @files stand in front of it. */
@@ -106,7 +120,7 @@ export class Headless extends LoopPart {
     if (driver.mode.is !== "off" || !isPiItself()) return;
     const code = this.ofCommand ?? this.ofEnding;
     const oldReply = ctx.mode === "print" && (store.lastReply()?.timestamp ?? Infinity) < openedAt;
-    if (!oldReply || startedWith().messages.length > 1) return exitWith(code);
+    if (!this.unquoted && (!oldReply || startedWith().messages.length > 1)) return exitWith(code);
     quitWith(code);
     await sleep(LONGEST_TIMER * 1000);
   }

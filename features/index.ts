@@ -13,6 +13,7 @@ import {
 } from "../index.ts";
 import { registerCommands, take } from "./command/dispatch.ts";
 import { hookInbox } from "./command/stop.ts";
+import { hookCost } from "./cost.ts";
 import { ENDINGS } from "./endings.ts";
 import { GIT_TASKS } from "./git/tasks.ts";
 import { WorkingTree } from "./git/working-tree.ts";
@@ -107,6 +108,7 @@ const HOOKS = [
   hookWindow, // Before hookHangs, which waits for a summary that has not been cancelled.
   hookHangs,
   hookUnstick,
+  hookCost,
   hookMessages,
   hookInbox,
   hookTasks,

@@ -1,17 +1,6 @@
 // --max, --max-cost, --max-time and --patience: how much of each is used.
-import * as Pi from "@earendil-works/pi-coding-agent";
-import {
-  type Facts,
-  isVirtual,
-  joined,
-  modelName,
-  type Options,
-  type Part,
-  plural,
-  type State,
-} from "../index.ts";
-import type { OptionName } from "./command/options.ts";
-import { modelsIn } from "./models.ts";
+import { type Facts, joined, type Options, type Part, plural, type State } from "../index.ts";
+import { hasLimit, type OptionName } from "./command/options.ts";
 import type { Totals } from "./rounds/ledger.ts";
 import { clockTime } from "./text.ts";
 
@@ -42,25 +31,20 @@ export function isUsedUp(name: Limit, state: State, usage: Usage): boolean {
 
 /** For the notice with which the loop starts. */
 export function limitNotice(state: State, usage: Usage): Part {
+  if (!hasLimit(state.options)) return "It has no limit. /loop --max N or /loop --max-cost USD sets one.";
   if (!(Object.keys(USED) as Limit[]).some((name) => isUsedUp(name, state, usage))) return undefined;
   const since = clockTime(state.startedAt, usage.now);
   return `A limit is used up already, as it counts from ${since}. Once the loop is off, /loop grants it anew.`;
-}
-
-/** A virtual model has no price of its own, but those that it routes to have. */
-export function priceWarnings(ctx: Pi.ExtensionContext, options: Options): string[] {
-  const others = modelsIn(ctx, options).flatMap(({ name, model }) => (name === "model" ? [] : [model]));
-  return [ctx.model, ...others].flatMap((model) =>
-    options["max-cost"] && model && !isVirtual(model) && !model.cost.input && !model.cost.output
-      ? [`${modelName(model)} has no price, so --max-cost cannot count it.`]
-      : [],
-  );
 }
 
 export function dollars(cost: number, options: Options): string {
   return joined("/", `$${cost.toFixed(2)}`, options["max-cost"] && `$${options["max-cost"]}`);
 }
 
-export function usedSoFar(state: State, { cost }: Totals, and = ", "): string {
-  return plural(answeredRounds(state), "round") + and + dollars(cost, state.options);
+export function usedSoFar(state: State, totals: Totals, and = ", "): string {
+  return plural(answeredRounds(state), "round") + and + costSoFar(state, totals);
+}
+
+export function costSoFar({ options }: State, { cost, estimated }: Totals): string {
+  return joined(" ", dollars(cost, options), estimated && "(estimated)");
 }

@@ -1,11 +1,12 @@
 // --prepare: one run that writes a specification and a check, in place of the loop.
 import { resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { isFile, joined, LoopPart, oneLine, type Options, Refusal, type State } from "../index.ts";
+import { isFile, joined, LoopPart, oneLine, type Options, Refusal, type State, thisPi } from "../index.ts";
 import { echoOptions, hasEnd } from "./command/options.ts";
 import { OpenSteps } from "./hangs.ts";
 import { Headless, isGone } from "./headless.ts";
 import { own } from "./own.ts";
+import { Listing } from "./remote/addresses.ts";
 import { lacksFile } from "./specification.ts";
 import { giveBackIfOff, StandIn } from "./stand-in.ts";
 import { INITIAL } from "./stored.ts";
@@ -42,7 +43,12 @@ export class Preparation extends LoopPart {
     );
     if (signal.aborted) ctx.abort();
     this.running = true;
-    void this.follow(options).finally(() => (this.running = false));
+    const listing = own(this.loop, Listing);
+    listing.open(thisPi(ctx), "preparing");
+    void this.follow(options).finally(() => {
+      this.running = false;
+      listing.close();
+    });
   }
 
   private async follow(options: Options): Promise<void> {
@@ -50,7 +56,8 @@ export class Preparation extends LoopPart {
     const [began, steps] = [Date.now(), own(loop, OpenSteps)];
     while (!isGone(loop) && !loop.ctx.isIdle()) {
       if (steps.isHung(options)) loop.ctx.abort();
-      steps.abortIfStalled(options);
+      // The features then look for a stalled request and a stop from another Pi.
+      loop.events.emit("beat");
       await sleep(20);
     }
     if (isGone(loop)) return;

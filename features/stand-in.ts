@@ -3,7 +3,7 @@ import { Type } from "typebox";
 import { Count, Loop, LoopPart, type Model, modelName, orNull, Text } from "../index.ts";
 import { findModelAndLevel, type Level, switchModel } from "./models.ts";
 import { own } from "./own.ts";
-import { ownerElsewhere } from "./remote/addresses.ts";
+import { addressElsewhere } from "./remote/addresses.ts";
 import type { Task } from "./tasks.ts";
 
 export const LOAN_FIELDS = {
@@ -69,6 +69,6 @@ export const STAND_IN_TASKS = {
 /** While the loop is on, the task does this. */
 export async function giveBackIfOff(loop: Loop): Promise<void> {
   const { ctx, driver, store } = loop;
-  if (driver.mode.is !== "off" || !store.state.loan || !ctx.isIdle() || ownerElsewhere(loop)) return;
+  if (driver.mode.is !== "off" || !store.state.loan || !ctx.isIdle() || addressElsewhere(loop)) return;
   await own(loop, StandIn).end();
 }

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { usersState } from "../../test/harness/git.js";
 import { print, startPi } from "../../test/harness/pi.js";
 import { sleep, until } from "../../test/harness/wait.js";
-import { PROVIDER_FAULTS, STEP_TIMEOUT } from "./world.js";
+import { ENDLESS, PROVIDER_FAULTS, STEP_TIMEOUT } from "./world.js";
 
 const CHECK = `--check 'sleep 0.02; echo SCORE: $(cat score); test -f ../green'`;
 /** The loop goes through these in turn. */
@@ -56,7 +56,7 @@ async function providerFault(soak, name) {
   if (name.startsWith("overflow")) await soak.waitFor(() => world.roundsSinceCompaction < 6);
 }
 
-async function stopAndStart(soak, stop) {
+async function stopAndStart(soak, stop, start = "/loop") {
   const { world, pi } = soak;
   await heard(soak);
   world.suspend();
@@ -69,7 +69,7 @@ async function stopAndStart(soak, stop) {
   await sleep(soak.random() * 2500);
   world.stopped = false;
   world.dueIn(0);
-  await pi.type("/loop");
+  await pi.type(start);
 }
 
 /** Stands in for git in the loop's own calls, which are those that turn hooks off. */
@@ -207,6 +207,19 @@ export const FAULTS = {
         `a stop was missed: ${stderr}`,
       );
     }),
+  async "a message between rounds, under a limit"(soak) {
+    const { world, pi } = soak;
+    await heard(soak);
+    world.suspend();
+    await pi.type("/loop --delay 1h");
+    await pi.shows(/↻ 3\d{3}s/);
+    const spent = Number(/^Cost +\$([\d.]+)/m.exec(await pi.command("/loop status"))[1]);
+    await pi.type(`/loop-tell ${ENDLESS}`);
+    await until(() => world.endless > 2);
+    await pi.type(`/loop --max-cost ${(spent + world.endless / 10 + 1).toFixed(2)}`);
+    await stopAndStart(soak, async () => {}, "/loop --delay off --max-cost off");
+    world.endless = 0;
+  },
   async "a stream that is dead behind keep-alives"(soak) {
     await soak.pi.type(`/loop --step-timeout ${STEP_TIMEOUT}`);
     await providerFault(soak, "dead");

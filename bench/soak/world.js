@@ -7,6 +7,8 @@ import { sleep } from "../../test/harness/wait.js";
 const SLACK_MS = 3000;
 
 export const STEP_TIMEOUT = 3;
+/** A message that the model answers with call after call. */
+export const ENDLESS = "Read on until you are stopped.";
 
 export const PROVIDER_FAULTS = {
   429: fail(429, "Too many tokens, please wait before trying again.", { "retry-after": "6" }),
@@ -36,6 +38,8 @@ export class World {
   blocked = undefined;
   notBefore = 0;
   watching = false;
+  /** Calls in answer to ENDLESS. */
+  endless = 0;
   /** The rounds that have written their file. */
   wrote = new Set();
 
@@ -123,6 +127,9 @@ export class World {
     }
     this.errorsInARow = 0;
     await sleep(this.random() * 20);
+    if (request.last === ENDLESS || (this.endless > 0 && request.afterTool)) {
+      return tool("read", { path: "notes", limit: ++this.endless });
+    }
     if (request.afterTool) return this.report(request);
     return this.act(request);
   }

@@ -1,9 +1,12 @@
 // Takes a line of input that is a command of the loop, and hands it to the code for that command.
+import { resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import {
   COMMAND,
   COMMANDS,
+  isFile,
+  isTemplate,
   joined,
   Loop,
   type Opener,
@@ -15,7 +18,7 @@ import { makeBranch } from "../git/branch/branch.ts";
 import { Headless } from "../headless.ts";
 import { own } from "../own.ts";
 import { Preparation } from "../prepare.ts";
-import { ownerElsewhere } from "../remote/addresses.ts";
+import { addressElsewhere } from "../remote/addresses.ts";
 import { STOP_VERBS } from "../remote/inbox.ts";
 import { tell } from "../remote/messages.ts";
 import { nameOthers } from "../remote/reach.ts";
@@ -23,7 +26,7 @@ import { showStatus } from "../report/status.ts";
 import { complete, helpText, SUBCOMMAND_HELP } from "./help.ts";
 import { parseCommand, withGoal } from "./parse.ts";
 import { CommandQueue } from "./queue.ts";
-import { commandMeant, type Subcommand, SUBCOMMANDS } from "./slips.ts";
+import { commandMeant, type Subcommand, SUBCOMMANDS, unknownCommand } from "./slips.ts";
 import { startLoop } from "./start.ts";
 import { stopLoop } from "./stop.ts";
 import { expanded } from "./templates.ts";
@@ -41,18 +44,21 @@ export async function take(loop: Loop, text: string): Promise<boolean> {
   const prompt = headless.promptIn(text);
   const [typed, name] = COMMAND.exec(prompt) ?? [];
   const subcommand = SUBCOMMANDS.find((known) => known === name?.toLowerCase());
-  if (!typed || (name && !subcommand)) return false;
+  if (!typed || isTemplate(loop, typed)) return false;
   const [args, attached] = [prompt.slice(typed.length).trim(), text.slice(0, -prompt.length).trim()];
   const verb = subcommand ?? readVerb(args);
   const stops = STOP_VERBS.some((stop) => stop === verb);
   const { startSignal } = queue;
   const obey = async (): Promise<void> => {
     if (loop.driver.mode.is === "off") loop.store.reread();
+    if (name && !subcommand) throw unknownCommand(name);
+    if (!stops) headless.refuseUnquoted();
     try {
       if (subcommand) await RUNNERS[subcommand](loop, joined("\n\n", args, attached));
       else await dispatch(loop, args, attached, startSignal);
     } finally {
-      nameOthers(loop, stops ? prompt.trim() : "/loop status");
+      const others = verb !== "help" && nameOthers(loop, stops ? prompt.trim() : undefined);
+      if (others && stops) headless.commandEnded(2);
     }
   };
   const done = stops ? queue.atOnce(obey) : queue.inTurn(obey);
@@ -73,11 +79,14 @@ async function dispatch(loop: Loop, args: string, attached: string, signal: Abor
   if (meant) {
     throw new Refusal(`Did you mean ${meant}? Nothing has changed. As a goal: /loop -- ${command.goal}`);
   }
-  const rival = ownerElsewhere(loop);
+  const rival = addressElsewhere(loop)?.owner;
   if (rival) throw new Refusal(`${runsElsewhere(rival).message} ${FROM_HERE}`);
   if (own(loop, Preparation).running) {
     throw new Refusal("Wait for --prepare to end, or stop it with /loop-off-now.");
   }
+  // Pi's completion writes @path, but a name may also begin with that sign.
+  const signed = `@${command.options.file}`;
+  if (args.includes(signed) && isFile(resolve(loop.ctx.cwd, signed))) command.options.file = signed;
   const typed = joined("\n\n", attached, command.goal && expanded(pi, command.goal));
   return startLoop(loop, { ...withGoal(typed, command.options), warning: command.warning }, signal);
 }

@@ -96,6 +96,7 @@ function readOptions(text: string, from: number, options: Given): number {
     const name = word.toLowerCase();
     const kind = optionNamed(name)?.kind;
     if (!kind) throw unknownOption(typed, name);
+    if (Object.hasOwn(options, name)) throw givenTwice(name);
     at += typed.length;
     const rest = text.slice(at);
     const bare = kind === SWITCH && !/^(?:\S|\s+off\s*(?:$|\s[-—–−]))/i.test(rest);
@@ -104,6 +105,15 @@ function readOptions(text: string, from: number, options: Given): number {
     options[name as OptionName] = read ? read.value : true;
     if (read) at += gap + read.length;
   }
+}
+
+function givenTwice(name: string): Refusal {
+  const both: Record<string, string> = {
+    check: '--check "first && second"',
+    protect: '--protect "first second"',
+  };
+  const cure = both[name] ? `For both, write ${both[name]}.` : "Give it once.";
+  return new Refusal(`--${name} is given twice, and one would be lost. ${cure}`);
 }
 
 /** Reads the value at the start of `text`, and says how many characters it took. */

@@ -36,14 +36,42 @@ export function unknownOption(typed: string, name: string): Refusal {
   );
 }
 
+const KEY_ROWS = "qwertyuiop asdfghjkl zxcvbnm";
+
+/** One letter is dropped, doubled or swapped with the next, or the key beside it was hit. */
+function isMistyped(word: string, name: string): boolean {
+  if (!oneSlipApart(word, name)) return false;
+  const at = Array.from(word).findIndex((letter, i) => letter !== name[i]);
+  if (at < 0 || word.length < name.length) return true;
+  if (word.length > name.length) return word[at] === word[at - 1];
+  return (
+    word[at] === name[at + 1] ||
+    Math.abs(KEY_ROWS.indexOf(word.charAt(at)) - KEY_ROWS.indexOf(name.charAt(at))) === 1
+  );
+}
+
+/** For what follows `/loop-`, if that is no command. */
+export function unknownCommand(name: string): Refusal {
+  const words = name.toLowerCase().replace(/[-_]/g, " ");
+  const guess = readVerb(words) ? words : (commandMeant(words)?.slice("/loop ".length) ?? words);
+  const verb = readVerb(guess);
+  const near = SUBCOMMANDS.find((known) => oneSlipApart(guess.replaceAll(" ", "-"), known));
+  const stop = verb === "off" || verb === "off-now";
+  const meant = stop ? "/loop-off or /loop-off-now" : verb ? `/loop ${verb}` : near && `/loop-${near}`;
+  const hint = meant ? `Did you mean ${meant}?` : "/loop-off stops the loop, and /loop help has the rest.";
+  return new Refusal(`There is no /loop-${clip(name, 40)}. ${hint} Nothing has changed.`);
+}
+
 /** The command that a goal is only a slip or a few letters away from. */
 export function commandMeant(goal: string): string | undefined {
   const [word = "", ...rest] = bareWords(goal)
     .toLowerCase()
     .replace(/^[-/]+/, "")
     .split(" ");
+  // "Mend it" and "Parse it" are goals, so before more words only a slip of the fingers counts.
+  const slips = rest.length > 0 ? isMistyped : oneSlipApart;
   const isNear = (name: string): boolean =>
-    word.length > 1 && (oneSlipApart(word, name) || (word.length > 2 && name.startsWith(word)));
+    word.length > 1 && (slips(word, name) || (word.length > 2 && name.startsWith(word)));
   const verbs = [...OFFERED_VERBS, "continue", "cancel", "quit", "abort"];
   const verb = verbs.find((name) => isNear(name) && readVerb([name, ...rest].join(" ")));
   const command = rest.length === 0 && SUBCOMMANDS.find(isNear);

@@ -16,13 +16,14 @@ import {
   stateToBuildOn,
   turnOn,
 } from "../../index.ts";
+import { warnOfPrices } from "../cost.ts";
 import { admitGit } from "../git/admit.ts";
 import { LASTING_GIT_FIELDS } from "../git/state.ts";
-import { startedWith } from "../headless.ts";
-import { priceWarnings } from "../limits.ts";
 import { modelsIn, switchModel } from "../models.ts";
 import { own } from "../own.ts";
 import { Preparation } from "../prepare.ts";
+import { passesOnStop } from "../remote/dormant.ts";
+import { describeLoops, dormantAmong, knownLoops } from "../remote/reach.ts";
 import { NOTES } from "../rounds/notes.ts";
 import { isPaused, patched } from "../rounds/state.ts";
 import { lacksFile } from "../specification.ts";
@@ -45,7 +46,7 @@ const startsAnew = (state: State): boolean => state.phase === "off" && !isPaused
 export function turnedOn(before: State, goal: string, options: Options, now: number): State {
   const carried = Object.fromEntries(LASTING.map((key) => [key, before[key]]));
   const kept = startsAnew(before) ? { ...begunAnew(before, INITIAL, now), ...carried } : before;
-  const state: State = { ...kept, phase: "running", wish: "", goal, options };
+  const state: State = { ...kept, phase: "running", wish: "", stoppedWhileDown: false, goal, options };
   if (goal !== before.goal && state.outcome) state.outcome = defined({ ...state.outcome, claim: undefined });
   return patched(state, resultsAfterCommand(state, before, NOTES));
 }
@@ -63,11 +64,17 @@ function grounded(ctx: Pi.ExtensionContext, options: Options): Options {
   return { ...options, ...Object.fromEntries(names) };
 }
 
-function refuseEmptyResume({ ctx }: Loop): void {
-  const { continue: continues, resume, session, sessionId } = startedWith();
-  if (!ctx.hasUI && (continues || resume || session || sessionId)) {
-    throw new Refusal("There is no saved loop to resume. Start one with /loop <goal>.");
-  }
+/** Headless, the default goal needs a conversation that this Pi has had. */
+async function refuseDefaultGoal(loop: Loop): Promise<void> {
+  const { ctx, store, openedAt } = loop;
+  if (ctx.hasUI || (store.lastReply()?.timestamp ?? 0) >= openedAt) return;
+  const known = await knownLoops(loop);
+  const waiting = dormantAmong(loop, known, "on", "paused");
+  throw new Refusal(
+    waiting.length > 0
+      ? `This session has no loop. To resume one of the project's:\n${describeLoops(loop, waiting, "/loop")}`
+      : "There is no saved loop to resume. Start one with /loop <goal>.",
+  );
 }
 
 /** `signal` is aborted by a stop that overtakes this command. */
@@ -76,7 +83,8 @@ export async function startLoop(loop: Loop, command: Command, signal: AbortSigna
   const { goal: typed, options: given, warning } = command;
   const before = stateToBuildOn(loop, typed);
   const anew = startsAnew(before);
-  if (!typed && !before.goal) refuseEmptyResume(loop);
+  if (!typed && !before.goal) await refuseDefaultGoal(loop);
+  if (passesOnStop(loop, typed)) return;
   const options = grounded(ctx, mergeOptions(anew && typed ? {} : before.options, given));
   admitCheck(loop, options);
   admitReviewer(loop, options);
@@ -87,7 +95,7 @@ export async function startLoop(loop: Loop, command: Command, signal: AbortSigna
   if (options.prepare) return own(loop, Preparation).start({ ...before, goal, options }, signal);
   if (options.model && (anew || given.model)) await switchModel(loop, options.model);
   signal.throwIfAborted();
-  for (const text of priceWarnings(ctx, options)) display.warn(text);
+  warnOfPrices(loop, options);
   own(loop, Tasks).clearFault();
   await turnOn(loop, typed, (state) => turnedOn(state, goal, options, Date.now()));
 }

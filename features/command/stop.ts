@@ -2,10 +2,11 @@
 import { deedOf, isOff, Loop, turnOff } from "../../index.ts";
 import { own } from "../own.ts";
 import { Preparation } from "../prepare.ts";
-import { ownAddress } from "../remote/addresses.ts";
+import { Listing } from "../remote/addresses.ts";
+import { stopAllDormant } from "../remote/dormant.ts";
 import { collect, post, type StopVerb } from "../remote/inbox.ts";
 import { Messages } from "../remote/messages.ts";
-import { addressee } from "../remote/reach.ts";
+import { addressee, hasLoop } from "../remote/reach.ts";
 import { isPaused } from "../rounds/state.ts";
 import { Tasks } from "../tasks.ts";
 import { CommandQueue } from "./queue.ts";
@@ -14,18 +15,25 @@ export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
   const { ctx, store, display, driver } = loop;
   const wish = verb === "off-now" ? "now" : verb === "pause" ? "pause" : "";
   own(loop, CommandQueue).dropStarts();
-  const { elsewhere } = driver.on ? {} : await addressee(loop, `/loop ${verb}`);
+  const [preparation, command] = [own(loop, Preparation), `/loop ${verb}`];
+  if (preparation.running) {
+    ctx.abort();
+    return display.say("Stopping --prepare.");
+  }
+  const { elsewhere } = driver.on ? {} : await addressee(loop, command);
   if (elsewhere) {
     await post(elsewhere, { verb });
-    return display.say(`The loop in process ${elsewhere.owner.pid} ${deedOf(wish)}.`);
+    const deed = elsewhere.stands === "preparing" ? "stops its --prepare" : deedOf(wish);
+    display.say(`The loop in process ${elsewhere.owner.pid} ${deed}.`);
   }
-  if (own(loop, Preparation).running) {
-    if (wish === "now") ctx.abort();
-    return display.say(wish === "now" ? "Stopping --prepare." : "The loop is off. --prepare ends by itself.");
-  }
+  const foundDormant = !hasLoop(loop) && (await stopAllDormant(loop, verb));
+  if (elsewhere || foundDormant) return;
   const paused = isPaused(store.state) && !store.log.damaged;
   if (paused && wish === "pause") return display.say("The loop is already paused.");
   if (isOff(loop) && !paused) return display.say("The loop is already off.");
+  if (!driver.on && store.state.phase === "running" && wish !== "pause") {
+    store.update((state) => ({ ...state, stoppedWhileDown: true }));
+  }
   own(loop, Tasks).clearFault();
   await turnOff(loop, wish);
 }
@@ -34,11 +42,14 @@ export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
 export function hookInbox(loop: Loop): void {
   const messages = own(loop, Messages);
   loop.events.on("beat", () => {
-    const commands = collect(ownAddress(loop.ctx, loop.store.state.owner));
+    const { address } = own(loop, Listing);
+    const commands = address ? collect(address) : [];
     for (const command of commands) if ("text" in command) messages.add(command.text);
     for (const command of commands) {
       if ("verb" in command) void own(loop, CommandQueue).atOnce(() => stopLoop(loop, command.verb));
     }
+    // A limit that has just been reached goes before a message.
+    loop.driver.advance();
     messages.deliver();
   });
 }

@@ -1,79 +1,128 @@
-// Where each running loop can be found by other Pis.
+// Where other Pis find the loops of a project.
+import { hash } from "node:crypto";
 import * as fs from "node:fs";
-import { join } from "node:path";
+import { dirname, join, sep } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { fromJson, isOtherLivePi, Loop, type Owner, runningElsewhere, statOf } from "../../index.ts";
+import {
+  isFile,
+  isOtherLivePi,
+  Loop,
+  LoopPart,
+  type Owner,
+  runningElsewhere,
+  type State,
+  statOf,
+} from "../../index.ts";
 import { readJson } from "../files.ts";
+import { own } from "../own.ts";
+import { isPaused } from "../rounds/state.ts";
+
+/** A loop that is "on" has yet to end, whether its Pi lives or not. */
+export type Standing = "on" | "paused" | "preparing" | "off";
 
 /** Where a loop is, and who last drove it. Its inbox is a folder beside `file`, while a command is on its way. */
 export interface Address {
   cwd: string;
   file: string;
   owner: Owner;
+  stands?: Standing; // As that Pi left it.
 }
 
-/** A running loop leaves its Address here, so it is found even if its session is elsewhere, damaged or unsaved. */
-export const addressBook = (id = ""): string => join(Pi.getAgentDir(), "sessions", "pi-loop", id);
+/** Every loop leaves its Address here, so it is found even if its session is elsewhere, damaged or unsaved. */
+export const addressBook = (name = ""): string => join(Pi.getAgentDir(), "sessions", "pi-loop", name);
 
-export function ownAddress({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner): Address {
+export function standingOf(state: State): Standing {
+  if (isPaused(state) || state.wish === "pause") return "paused";
+  return state.phase === "running" ? "on" : "off";
+}
+
+function ownAddress({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner): Address {
   return { cwd, file: sessionManager.getSessionFile() ?? addressBook(sessionManager.getSessionId()), owner };
 }
 
-function setAddress(session: string, address?: Address): void {
+/** Two projects may use one session id. An unsaved loop leaves nothing behind. */
+export function writeAddress(address: Address): void {
+  const path = addressBook(`${address.owner.session}-${hash("sha1", address.file).slice(0, 8)}`);
   try {
-    if (!address) return fs.rmSync(addressBook(session));
+    if (!address.owner.pid && !isFile(address.file)) return fs.rmSync(path, { force: true });
     fs.mkdirSync(addressBook(), { recursive: true });
-    fs.writeFileSync(addressBook(session), JSON.stringify(address));
+    fs.writeFileSync(`${path}.${process.pid}`, JSON.stringify(address));
+    fs.renameSync(`${path}.${process.pid}`, path);
   } catch {
     // A Pi that opens this session still finds the loop.
   }
 }
 
-/** The other process that runs this session's loop. */
-export function ownerElsewhere(loop: Loop): Owner | undefined {
-  const { owner } = readJson<Address>(addressBook(loop.ctx.sessionManager.getSessionId())) ?? {};
-  return runningElsewhere(loop) ?? (owner && isOtherLivePi(owner) ? owner : undefined);
+const realPath = (path: string): string => (statOf(path) ? fs.realpathSync(path) : path);
+
+/** The root of the working tree that a folder is in. */
+function workingTreeOf(folder: string): string | undefined {
+  if (fs.existsSync(join(folder, ".git"))) return folder;
+  return dirname(folder) === folder ? undefined : workingTreeOf(dirname(folder));
 }
 
-function filesIn(folder: string): string[] {
-  return statOf(folder) ? fs.readdirSync(folder).map((name) => join(folder, name)) : [];
+/** A loop's project is its working tree or, without git, its folder and all below it. */
+function isInProject(here: string, { cwd }: Address): boolean {
+  const [folder, loops] = [realPath(here), realPath(cwd)];
+  const tree = workingTreeOf(loops);
+  return tree === workingTreeOf(folder) && Boolean(tree ?? `${folder}${sep}`.startsWith(`${loops}${sep}`));
 }
 
-/** The loops that run in this folder's other sessions. */
-export function runningLoops({ cwd, sessionManager }: Pi.ExtensionContext): Address[] {
-  return filesIn(addressBook())
-    .flatMap((file) => readJson<Address>(file) ?? [])
-    .filter((address) => address.cwd === cwd && address.owner.session !== sessionManager.getSessionId())
-    .filter(({ owner }) => isOtherLivePi(owner));
+/** The newest first. */
+export function filesIn(folder: string): string[] {
+  const files = (statOf(folder) ? fs.readdirSync(folder) : []).map((name) => join(folder, name));
+  const dated = files.map((file) => ({ file, time: statOf(file)?.mtimeMs ?? 0 }));
+  return dated.toSorted((a, b) => b.time - a.time).map(({ file }) => file);
 }
 
-/** The latest of this folder's other sessions that had a loop. */
-export async function latestLoop({ cwd, sessionManager }: Pi.ExtensionContext): Promise<Address | undefined> {
-  const sessions = filesIn(sessionManager.getSessionDir() || Pi.SessionManager.create(cwd).getSessionDir())
-    .filter((file) => file.endsWith(".jsonl") && file !== sessionManager.getSessionFile())
-    .map((file) => ({ file, time: statOf(file)?.mtimeMs ?? 0 }));
-  for (const { file } of sessions.toSorted((a, b) => b.time - a.time)) {
-    const address = await addressIn(file);
-    if (address?.cwd === cwd) return address;
+export const isRunning = ({ owner }: Address): boolean => isOtherLivePi(owner);
+
+/** The project's loops that run or have a session, the latest first. */
+function projectLoops({ cwd }: Pi.ExtensionContext): Address[] {
+  const all = filesIn(addressBook()).flatMap((file) => readJson<Address>(file) ?? []);
+  const near = all.filter(
+    (address) => isInProject(cwd, address) && (isRunning(address) || isFile(address.file)),
+  );
+  return near.filter(({ file }, i) => near.findIndex((other) => other.file === file) === i);
+}
+
+/** Those of other sessions. */
+export function otherLoops(ctx: Pi.ExtensionContext): Address[] {
+  return projectLoops(ctx).filter(({ owner }) => owner.session !== ctx.sessionManager.getSessionId());
+}
+
+/** This session's loop, if another process runs it. */
+export function addressElsewhere(loop: Loop): Address | undefined {
+  const { ctx } = loop;
+  const owner = runningElsewhere(loop);
+  if (owner) return ownAddress(ctx, owner);
+  const id = ctx.sessionManager.getSessionId();
+  return projectLoops(ctx).find((address) => address.owner.session === id && isRunning(address));
+}
+
+/** Owns this session's address. */
+export class Listing extends LoopPart {
+  /** While this process takes commands there. */
+  address?: Address;
+
+  open(owner: Owner, stands: Standing): void {
+    this.address = { ...ownAddress(this.loop.ctx, owner), stands };
+    writeAddress(this.address);
   }
-  return undefined;
+
+  close(): void {
+    if (!this.address) return;
+    const owner = { ...this.address.owner, pid: 0 };
+    writeAddress({ ...this.address, owner, stands: standingOf(this.loop.store.state) });
+    this.address = undefined;
+  }
 }
 
-/** Reads only a session's first line and its last owner. A fork has that of another session. */
-async function addressIn(file: string): Promise<Address | undefined> {
-  const bytes = await fs.promises.readFile(file).catch(() => Buffer.alloc(0));
-  const header = fromJson(bytes.toString("utf8", 0, bytes.indexOf("\n"))) as Pi.SessionHeader | undefined;
-  const at = bytes.lastIndexOf('"owner":{"session":"') + '"owner":'.length;
-  const owner = fromJson(bytes.toString("utf8", at, bytes.indexOf("}", at) + 1)) as Owner | undefined;
-  return header && owner?.session === header.id ? { cwd: header.cwd, file, owner } : undefined;
-}
-
-export function hookAddress({ ctx, store, driver, events }: Loop): void {
-  let listed: Owner | undefined;
+export function hookAddress(loop: Loop): void {
+  const { store, driver, events } = loop;
+  const listing = own(loop, Listing);
   events.on("shown", () => {
-    if (driver.on === Boolean(listed)) return;
-    const { owner } = store.state;
-    setAddress(owner.session, driver.on ? ownAddress(ctx, owner) : undefined);
-    listed = driver.on ? owner : undefined;
+    if (driver.on && !listing.address) listing.open(store.state.owner, "on");
+    if (!driver.on && listing.address?.stands === "on") listing.close();
   });
 }

@@ -13,7 +13,7 @@ import {
 } from "../../index.ts";
 import { own } from "../own.ts";
 import { logLine } from "../report/notices.ts";
-import { ownerElsewhere } from "./addresses.ts";
+import { addressElsewhere } from "./addresses.ts";
 import { post } from "./inbox.ts";
 import { addressee } from "./reach.ts";
 
@@ -28,6 +28,7 @@ export async function tell(loop: Loop, text: string): Promise<void> {
   if (driver.on) return own(loop, Messages).add(text);
   const { elsewhere } = await addressee(loop, "/loop-tell <text>");
   if (!elsewhere) throw new Refusal("No loop is running on this session, so nothing was sent.");
+  if (elsewhere.stands === "preparing") throw new Refusal("--prepare takes no message, so nothing was sent.");
   await post(elsewhere, { text });
   const taken = `The loop in process ${elsewhere.owner.pid} has your message.`;
   display.say(joined(" ", taken, asksToStop(text) && MESSAGE_HINT));
@@ -85,7 +86,7 @@ export function hookMessages(loop: Loop): void {
   const messages = own(loop, Messages);
   pi.on("message_end", ({ message }) => messages.passed(message));
   pi.on("input", ({ source }) => {
-    const { pid } = (source !== "extension" && !driver.on && ownerElsewhere(loop)) || {};
+    const { pid } = (source !== "extension" && !driver.on && addressElsewhere(loop)?.owner) || {};
     if (!pid) return;
     display.warn(`The loop, in process ${pid}, does not see this. To reach it, use /loop-tell <text>.`);
   });

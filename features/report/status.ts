@@ -14,7 +14,8 @@ import {
 import { countsFiles, echoOptions } from "../command/options.ts";
 import { ENDINGS } from "../endings.ts";
 import { gitCommands } from "../git/words.ts";
-import { dollars, usedSoFar } from "../limits.ts";
+import { costSoFar, usedSoFar } from "../limits.ts";
+import { standingOf } from "../remote/addresses.ts";
 import { addressee } from "../remote/reach.ts";
 import { isPaused } from "../rounds/state.ts";
 import { clockTime, roughly } from "../text.ts";
@@ -55,7 +56,7 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
     [state.phase === "off" && !isPaused(state) ? "Ended" : "Last active"]:
       !runner && until && clockTime(until, now),
     Elapsed: roughly(seconds),
-    Cost: dollars(totals.cost, options),
+    Cost: costSoFar(state, totals),
     Errors: `${totals.errors}`,
     ...checkFacts(state, totals),
     "Best commit": state.bestCommit.slice(0, 10),
@@ -86,6 +87,7 @@ function phaseText({ state, damaged }: Log, runner: Runner): string {
     return `${state.phase.replace("off", "running")}, in another Pi (process ${runner})`;
   if (damaged) return `off. ${UNREADABLE}`;
   if (state.phase === "off") return isPaused(state) ? "paused" : "off";
+  if (!runner && state.phase === "stopping") return standingOf(state);
   if (!runner) return `interrupted: no Pi is working on it. ${RESUME}`;
   return joined(", ", state.phase, isWatching(state) && "watching");
 }

@@ -1,6 +1,7 @@
 // What the package keeps count of as it reads a session: rounds, cost, and the user's messages.
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { emptyLog, type Format, isHandover, type Log, type Message, type State } from "../../index.ts";
+import { ESTIMATE } from "../cost.ts";
 import type { Row } from "./state.ts";
 import { costOf, typedByUser } from "./work.ts";
 
@@ -9,6 +10,7 @@ const KEPT_MESSAGES = 30;
 /** Since the loop was last turned on. */
 export interface Totals {
   cost: number;
+  estimated?: boolean; // Part of it is.
   errors: number;
   compactions: number;
   handovers: number;
@@ -75,6 +77,7 @@ function foldMessage(log: Log, message: Message): void {
 
 function foldTotals(totals: Totals, entry: Pi.SessionEntry): void {
   totals.cost += costOf(entry);
+  if (entry.type === "usage" && entry.kind === ESTIMATE) totals.estimated = true;
   if (entry.type === "compaction") totals[isHandover(entry) ? "handovers" : "compactions"]++;
   if (entry.type !== "message") return;
   totals.endedAt = Date.parse(entry.timestamp);

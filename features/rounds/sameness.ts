@@ -1,23 +1,38 @@
-// When two calls, two rounds or two failures of the check count as the same.
+// The one rule for when two calls, two rounds or two failures of the check are the same.
 import { hash } from "node:crypto";
-import { withoutFigures } from "../../index.ts";
 import { isProgress } from "../files.ts";
-import type { Call } from "./work.ts";
+import { type Call, editedPath } from "./work.ts";
 
-/** These, and the name of Pi's spill file, differ between runs that are otherwise the same. */
-const TIMINGS = /(?<![\d.])[\d.]+ ?(?:[mµn]?s|seconds?)\b|duration_ms:? [\d.]+|Full output: \S+/g;
+/** What differs between two runs that are otherwise the same. Any other figure may be progress. */
+const INCIDENTAL = [
+  // Temporary paths: only the part that was made up for this run.
+  /(?:\/tmp|\/var\/folders\/[^\s/]+\/[^\s/]+\/T|\\Temp)[/\\]+[\w.-]+|(?:pytest|\.\.\.\w{0,6})-\d+/,
+  // Clocks.
+  /\d{4}-\d\d-\d\d|\d\d?:\d\d:\d\d(?:[.,]\d+)?|(?<=[A-Z][a-z]{2} [ \d]\d )\d\d:\d\d|\b1\d{9}(?:\d{3}){0,3}(?:\.\d+)?\b/,
+  // Timings.
+  /(?<![\d.])[\d.]+ ?(?:[mµun]?s|secs?|seconds?)\b|duration_ms:? [\d.]+/,
+  // Process and thread ids, and seeds.
+  /\b(?:[Pp]?[Pp]id|P?PID|[Pp]rocess|[Tt]hread|tid|TID|goroutine|LWP|[Ss]eed)[\s:=#"'-]{0,3}\d+/,
+  /\(node:\d+\)|==\d+==|(?<=[a-z])\[\d{2,7}\]:|(?<=' )\(\d+\)(?= panicked)|(?<=line \d{1,6}:) +\d+(?= [A-Z])/,
+  // Addresses, of memory and of local ports, and ids that are drawn at random.
+  /0x[\da-fA-F]{6,}|(?<=localhost|127\.0\.0\.1|\[::1\]):\d{5}\b|\b[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}\b/,
+];
+const ANY_INCIDENTAL = new RegExp(INCIDENTAL.map(({ source }) => source).join("|"), "g");
 
-export function fingerprint({ name, args, result }: Call): string {
-  return hash("sha1", JSON.stringify([name, args]) + JSON.stringify(result).replace(TIMINGS, ""));
+/** Equal for two outputs that differ only in what is incidental, in padding and in the order of their lines. */
+export function gistOf(output: string): string {
+  const lines = output
+    .replace(ANY_INCIDENTAL, "")
+    .replace(/[ \t()]/g, "")
+    .split("\n");
+  return shortHash(lines.toSorted().join("\n"));
 }
 
-/** Equal for two runs of a program that differ only in timings, padding and the order of their lines. */
-function steadied(output: string, more: (text: string) => string): string {
-  return more(output.replace(TIMINGS, ""))
-    .replace(/[ \t()]/g, "")
-    .split("\n")
-    .toSorted()
-    .join("\n");
+const shortHash = (text: string): string => hash("sha1", text).slice(0, 12);
+
+function fingerprint({ name, args, result }: Call): string {
+  const gists = result.map((block) => (block.type === "text" ? gistOf(block.text) : block.data));
+  return shortHash(JSON.stringify([name, args, gists]));
 }
 
 /** The instruction asks for the progress file every round, so keeping it is no sign of progress. */
@@ -29,22 +44,46 @@ function keepsProgress({ args }: Call): boolean {
 
 export function workOf(calls: Call[], skipProgress: boolean): string {
   const others = skipProgress ? calls.filter((call) => !keepsProgress(call)) : [];
-  // A count of what fails or passes is the one figure that is news.
-  const counts = /\b\d+ (?:fail|pass|error)|\b(?:fail|pass|error)(?:ed|ing|s|ures)?:? \d+/gi;
-  const gist = (text: string): unknown => [
-    steadied(text, withoutFigures),
-    text.replace(TIMINGS, "").match(counts),
-  ];
-  const work = (others.length > 0 ? others : calls).map(({ name, args, result }) => [
-    name,
-    args,
-    result.map((block) => (block.type === "text" ? gist(block.text) : block.data)),
-  ]);
-  return hash("sha1", JSON.stringify(work)).slice(0, 12);
+  return shortHash((others.length > 0 ? others : calls).map(fingerprint).join());
 }
 
-/** Counts stay in it: fewer failures are progress. */
-export function failureHash(output: string): string {
-  const withoutClock = (text: string): string => text.replace(/\d\d:\d\d:\d\d(?:\.\d+)?|0x[\da-f]{8,}/g, "");
-  return hash("sha1", steadied(output, withoutClock)).slice(0, 12);
+/** The most calls that make a short cycle. */
+const CYCLE = 10;
+
+/** How a call stands to those before it in one run. */
+export interface Repeat {
+  times: number; // How often it has given this result since a file last changed.
+  inARow: number; // How often with no other call in between.
+  circling: number; // Calls since the last that was not among the latest ones, that one included.
+}
+
+/** The one counter of repeated calls. */
+export class Repeats {
+  private readonly edits = new Set<string>();
+  private readonly times = new Map<string, number>();
+  private latest: string[] = [];
+  private inARow = 0;
+  private circling = 0;
+
+  add(call: Call): Repeat {
+    const key = fingerprint(call);
+    if (editedPath(call).some((path) => !isProgress(path)) && !this.edits.has(key)) {
+      this.edits.add(key);
+      this.filesChanged();
+    }
+    const times = (this.times.get(key) ?? 0) + 1;
+    this.times.set(key, times);
+    this.inARow = this.latest.at(-1) === key ? this.inARow + 1 : 1;
+    this.circling = this.latest.includes(key) ? this.circling + 1 : 1;
+    this.latest = [...this.latest.filter((other) => other !== key), key].slice(-CYCLE);
+    return { times, inARow: this.inARow, circling: this.circling };
+  }
+
+  roundEnded(): void {
+    this.circling = 0;
+  }
+
+  filesChanged(): void {
+    this.times.clear();
+  }
 }

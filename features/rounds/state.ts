@@ -38,6 +38,7 @@ export interface Row extends Fields<typeof ROW>, Findings {
 }
 
 export const ROUND_FIELDS = {
+  stoppedWhileDown: Flag, // A stop has come while no Pi ran the loop, and no `/loop` since.
   wipe: Flag, // A handover goes before the coming instruction.
   toolless: Count, // Rounds in a row without a tool call.
   needs: Text, // What the last round said that it is blocked by.

@@ -1,33 +1,10 @@
-// Tells when a model repeats itself: in its calls, its replies, or one stream.
-import { fingerprint } from "../rounds/sameness.ts";
-import type { Call } from "../rounds/work.ts";
+// Tells when a model repeats itself: from one reply to the next, or within a stream.
 
 export const REPEATS = { word: 16, phrase: 8, sentence: 6, call: 10 };
 /** Characters of a stream: those that are remembered, the longest unit, and how long one may repeat. */
 export const STREAM = { window: 3000, unit: 32, run: 2000, dataRun: 20_000, lineStart: 300, nearCode: 100 };
 const PHRASE_WORDS = 4;
 const NEAR_COPY = 0.8;
-
-/** Counts how often a call has given one result since the last change of a file. */
-export class Repeats {
-  private readonly edits = new Set<string>();
-  private readonly counts = new Map<string, number>();
-
-  add(call: Call, isEdit: boolean): number {
-    const key = fingerprint(call);
-    if (isEdit && !this.edits.has(key)) {
-      this.edits.add(key);
-      this.clear();
-    }
-    const count = (this.counts.get(key) ?? 0) + 1;
-    this.counts.set(key, count);
-    return count;
-  }
-
-  clear(): void {
-    this.counts.clear();
-  }
-}
 
 /** In scripts written without spaces, each character stands for a word. */
 const SPACELESS = String.raw`\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}\p{sc=Lao}\p{sc=Khmer}\p{sc=Myanmar}`;

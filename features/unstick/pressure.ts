@@ -2,18 +2,15 @@
 import * as Ai from "@earendil-works/pi-ai";
 import { isInstruction, Loop, type Message, NO_REPLY, type State, statusIn } from "../../index.ts";
 import { unsticks } from "../command/options.ts";
-import { isProgress } from "../files.ts";
 import { WorkingTree } from "../git/working-tree.ts";
-import { type EndedCall, OpenSteps } from "../hangs.ts";
+import { OpenSteps } from "../hangs.ts";
 import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
-import { editedPath } from "../rounds/work.ts";
-import { feedStream, isDegenerate, NEW_STREAM, Repeats, REPEATS, runDetector, STREAM } from "./detectors.ts";
+import { feedStream, isDegenerate, NEW_STREAM, REPEATS, runDetector, STREAM } from "./detectors.ts";
 import { PENALTY } from "./ladder.ts";
 
-/** Owns what is known of the running stream, and of the calls of Pi's run. */
+/** Owns what is known of the running stream. */
 class Repetition {
-  repeats = new Repeats();
   private stream = NEW_STREAM;
   private runs = runDetector(STREAM.run);
 
@@ -29,12 +26,11 @@ class Repetition {
 }
 
 /** A test that is rerun between edits by shell commands is no repetition, so the tree is asked. */
-async function repeatsCall(loop: Loop, call: EndedCall): Promise<boolean> {
-  const { repeats } = own(loop, Repetition);
-  const isEdit = editedPath(call).some((path) => !isProgress(path));
-  if (repeats.add(call, isEdit) < REPEATS.call) return false;
-  if (call.inARow >= REPEATS.call || !(await own(loop, WorkingTree).haveMoved())) return true;
-  repeats.clear();
+async function repeatsCall(loop: Loop): Promise<boolean> {
+  const { repeats, ended } = own(loop, OpenSteps);
+  if (!ended || ended.times < REPEATS.call) return false;
+  if (ended.inARow >= REPEATS.call || !(await own(loop, WorkingTree).haveMoved())) return true;
+  repeats.filesChanged();
   return false;
 }
 
@@ -88,7 +84,7 @@ export function pressureAfterError({ failure, toolless, unforced, options }: Sta
 export function hookUnstick(loop: Loop): void {
   const { pi, driver, store } = loop;
   const watched = (): boolean => driver.mode.is === "round" && unsticks(store.state.options);
-  pi.on("agent_start", () => void (own(loop, Repetition).repeats = new Repeats()));
+
   pi.on("context_with_system", ({ messages }) =>
     driver.on && unsticks(store.state.options) ? { messages: withoutTalk(messages) } : undefined,
   );
@@ -97,7 +93,6 @@ export function hookUnstick(loop: Loop): void {
     if (watched() && own(loop, Repetition).isDegenerate(event)) driver.cut("degenerate", true);
   });
   pi.on("tool_execution_end", async ({ parentToolCallId }) => {
-    const { ended: call } = own(loop, OpenSteps);
-    if (watched() && call && !parentToolCallId && (await repeatsCall(loop, call))) driver.cut("repeating");
+    if (watched() && !parentToolCallId && (await repeatsCall(loop))) driver.cut("repeating");
   });
 }

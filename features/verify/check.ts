@@ -2,7 +2,7 @@
 import { type Host, joined, LINE, Loop, oneLine, type Options, type State } from "../../index.ts";
 import { figureName, OPTIONS } from "../command/options.ts";
 import { LONGEST_TIMER } from "../headless.ts";
-import { failureHash } from "../rounds/sameness.ts";
+import { gistOf } from "../rounds/sameness.ts";
 import type { Patch } from "../rounds/state.ts";
 import { QUOTED } from "../text.ts";
 import { scoreOf } from "./figures.ts";
@@ -77,7 +77,7 @@ async function runCheck(host: Host, state: State, signal: AbortSignal): Promise<
     name && passed && !sighting && `The check printed no line like "${name}: 12.5", so there is no score.`,
   );
   // A check that prints nothing does not show whether its failure is the same.
-  const failure = passed || !output ? "" : failureHash(output);
+  const failure = passed || !output ? "" : gistOf(output);
   return { passed, status, output: excerpt(output, OUTPUT_CHARS), failure, ...reading, warning };
 }
 

@@ -16,18 +16,20 @@ import {
   REAL_REPLY_TOKENS,
   type State,
 } from "../../index.ts";
+import { estimateIfUnreported, tokensIn } from "../cost.ts";
+import { bringsSomething, stepTimeout } from "../hangs.ts";
+import { LONGEST_TIMER } from "../headless.ts";
 import { answeredRounds } from "../limits.ts";
 import { findModelAndLevel } from "../models.ts";
 import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
 import { reportOf } from "../rounds/work.ts";
-import { LONGEST_REPORT, tail } from "../text.ts";
+import { LONGEST_REPORT, tail, writeDuration } from "../text.ts";
 import { claimHolds, isChallenged } from "./claims.ts";
 import { checkReport, LEAST_QUOTED } from "./instruction.ts";
 import { specifications } from "./lists.ts";
 import { readVerdict } from "./verdicts.ts";
 
-const SILENT_SECONDS = 90;
 const KEPT_VERDICTS = 3;
 /** Characters of all the evidence. */
 const LONGEST_EVIDENCE = 60_000;
@@ -98,7 +100,8 @@ export class Reviewer extends LoopPart {
     // Headers may hold keys, so they never go to another provider, where a virtual model may route.
     const shared = store.lastReply()?.provider === model.provider && !isVirtual(model) ? this.headers : {};
     const silence = new AbortController();
-    const timer = setTimeout(() => silence.abort(), SILENT_SECONDS * 1000).unref();
+    const allowed = Math.min(stepTimeout(state.options), LONGEST_TIMER);
+    const timer = setTimeout(() => silence.abort(), allowed * 1000).unref();
     const stream = ctx.modelRegistry.streamSimple(model, request, {
       signal: AbortSignal.any([signal, silence.signal]),
       maxRetries: 0,
@@ -106,16 +109,21 @@ export class Reviewer extends LoopPart {
       sessionId: ctx.sessionManager.getSessionId(),
       transformHeaders: (headers) => ({ ...shared, ...headers }),
     });
-    for await (const _event of stream) timer.refresh();
+    for await (const event of stream) if (bringsSomething(event)) timer.refresh();
     clearTimeout(timer);
-    const { usage, stopReason, content, errorMessage = "the answer was cut off" } = await stream.result();
+    const answer = await stream.result();
+    const { usage, stopReason, content, errorMessage = "the answer was cut off" } = answer;
     // An aborted job may mean that Pi has shut down, and then it must not be called.
     signal.throwIfAborted();
     pi.appendUsage({ kind: "pi-loop-review", provider: model.provider, model: model.id, usage });
-    const cause = silence.signal.aborted ? `silent for ${SILENT_SECONDS}s` : oneLine(errorMessage);
+    const tokens = () => ({ input: tokensIn(request.messages), output: tokensIn([answer]) });
+    const estimate = stopReason === "stop" ? estimateIfUnreported(this.loop, model, usage, tokens) : 0;
+    const cause = silence.signal.aborted
+      ? `silent for ${writeDuration(allowed)} (--step-timeout)`
+      : oneLine(errorMessage);
     return [
       stopReason === "stop" ? readVerdict(Ai.contentText(content)) : `no verdict: ${cause}`,
-      usage.cost.total,
+      usage.cost.total + estimate,
     ];
   }
 }

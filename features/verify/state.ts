@@ -28,7 +28,7 @@ export const VERIFY_FIELDS = {
   best: orNull(Type.Object({ score: Real, round: Count })), // Set as a round is judged, or by a baseline.
   green: Flag, // The best version passed. Set with `best`, and for attempts also without a score.
   remeasure: Flag, // The best is not that of these files and this check. The next baseline clears it.
-  lastFailure: Text, // The `failureHash` of the latest run, if it was red.
+  lastFailure: Text, // The `gistOf` of the latest run, if it was red.
   failingFor: Count, // Rounds in a row that ended in that failure.
   flat: Count, // Rounds in a row without a new best.
   verdicts: Type.Array(Text), // The reviewer's last few.
@@ -99,7 +99,7 @@ export interface CheckResult {
   passed: boolean;
   status: string;
   output: string;
-  failure?: string; // Its `failureHash`.
+  failure?: string; // Its `gistOf`.
   score?: number;
   /** The score's unit, and the line that gave it. */
   unit?: string;

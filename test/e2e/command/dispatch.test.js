@@ -19,6 +19,15 @@ import {
 
 sideBySide("commands", () => {
   scenario(
+    "--file takes a path that begins with @ as it is, if that exists",
+    { files: { "@types/spec.md": "x" }, script: rounds({ last: 0 }) },
+    async (box) => {
+      const pi = await startPi(box);
+      await pi.type("/loop Mend it --file @types/spec.md");
+      assert.match((await box.request(1)).instruction, /Mend it[^]*specification in @types\/spec\.md/);
+    },
+  );
+  scenario(
     "a word for stop never starts a loop, and a unit may follow a space",
     { script: steps() },
     async (box) => {

@@ -3,6 +3,8 @@ import {
   bash,
   DEAD,
   fail,
+  forever,
+  until,
   rounds,
   rows,
   scenario,
@@ -26,6 +28,17 @@ sideBySide("--step-timeout", () => {
       assert.deepEqual([box.requests.length, retry.messages, rows(box).length], [3, dead.messages, 1]);
       assert.ok(dead.closedAt < retry.at);
       assert.match(JSON.stringify(box.entries()), /nothing new for 3s \(--step-timeout\)/);
+    },
+  );
+
+  const blank = () => ({ text: forever(" \n"), pace: 100 });
+  scenario(
+    "gives up a stream of white space, and gives the retry twice the time",
+    { script: blank },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type("/loop Work --step-timeout 2");
+      await until(() => /nothing new for 2s[^]*nothing new for 4s/.test(JSON.stringify(box.entries())));
     },
   );
 

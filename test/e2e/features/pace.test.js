@@ -8,6 +8,7 @@ import {
   rounds,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   startPi,
 } from "../../harness/scenario.js";
@@ -35,6 +36,20 @@ sideBySide("the brake", () => {
       assertWaited(typed, await box.round(7), 0);
     },
   );
+
+  for (const [name, command, requests] of [
+    ["two calls in turn end the round", (n) => `echo ${n % 2}`, 51],
+    ["so does one that fails and prints the clock", () => "date; date +%s%N; echo pid $$; false", 50],
+    ["a long round of new results goes on", () => "echo >> n; wc -l n", 71],
+  ]) {
+    let n = 0;
+    scenario(name, { script: () => (++n > 70 ? say("Done.") : bash(command(n))) }, async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type("/loop Work --max 1");
+      await pi.notice(/--max limit/, 90);
+      assert.equal(box.requests.length, requests);
+    });
+  }
 
   scenario(
     "one call with one result 50 times ends the round",

@@ -59,7 +59,9 @@ sideBySide("from any shell in the folder", () => {
     const [, id] = /"First goal".*\n {2}pi -p --session (\S+)/.exec(stderr);
     assert.deepEqual([first.status, second.status], ["∞ loop #1", "∞ loop #1"]);
 
-    assert.match((await print(box, "--session", id, "/loop off-now")).stderr, /stops at once[^]*Second goal/);
+    const chosen = await print(box, "--session", id, "/loop off-now");
+    assert.match(chosen.stderr, /stops at once[^]*Second goal/);
+    assert.equal(chosen.code, 2);
     await first.notice(/you stopped it/);
     assert.match(await first.command("/loop-off"), /already off[^]*"Second goal" \(running/);
     assert.equal(second.status, "∞ loop #1");

@@ -40,12 +40,15 @@ sideBySide("the instruction", () => {
   );
 
   const noisy = rounds({
-    act: () =>
-      bash('echo "Start at $(date +%T.%N), seed $RANDOM"; echo "All files | $RANDOM.5%"; echo 12 passed'),
+    act: () => bash('echo "Start at $(date +%T.%N), seed $RANDOM"; echo 12 passed'),
   });
-  scenario("calls rounds idle whose results differ only in figures", { script: noisy }, async (box) => {
-    const pi = await sharedPi(box);
-    await pi.type("/loop Work");
-    assert.match((await box.round(5)).instruction, /did nothing new/);
-  });
+  scenario(
+    "calls rounds idle whose results differ only in the clock and a seed",
+    { script: noisy },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type("/loop Work");
+      assert.match((await box.round(5)).instruction, /did nothing new/);
+    },
+  );
 });

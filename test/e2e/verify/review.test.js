@@ -11,7 +11,6 @@ import {
   scenario,
   sideBySide,
   sharedPi,
-  startPiNow,
   steps,
   until,
 } from "../../harness/scenario.js";
@@ -22,16 +21,15 @@ const claims = rounds({ report: () => "LOOP_DONE" });
 
 sideBySide("the reviewer", () => {
   scenario(
-    "90 seconds of silence is not a pass",
+    "silence for the step timeout is not a pass",
     { script: pair(claims, steps(HANG, say("PASS"))) },
     async (box) => {
-      // The longest wait of the suite does not queue for its start.
-      const pi = await startPiNow(box);
-      await pi.type("/loop Work --until-done --review judge");
-      const next = await box.round(2, 120);
-      assertWaited(reviews(box)[0], next, 89.5, 10);
+      const pi = await sharedPi(box);
+      await pi.type("/loop Work --until-done --review judge --step-timeout 8");
+      const next = await box.round(2);
+      assertWaited(reviews(box)[0], next, 7, 10);
       assert.match(next.instruction, /not accepted/);
-      await pi.notice(/silent for 90s/);
+      await pi.notice(/silent for 8s \(--step-timeout\)/);
     },
   );
 

@@ -1,12 +1,12 @@
-import assert from "node:assert/strict";
-import test from "node:test";
 import { complete } from "../../../features/command/help.ts";
 import { mergeOptions } from "../../../features/command/options.ts";
 import { parseCommand } from "../../../features/command/parse.ts";
-import { commandMeant } from "../../../features/command/slips.ts";
+import { commandMeant, unknownCommand } from "../../../features/command/slips.ts";
 import { fillTemplate } from "../../../features/command/templates.ts";
 import { asksToStop } from "../../../features/remote/messages.ts";
 import { Refusal } from "../../../index.ts";
+import assert from "node:assert/strict";
+import test from "node:test";
 import { table } from "../../harness/states.js";
 import habits from "../../fixtures/habits.json" with { type: "json" };
 import shared from "../../fixtures/command-lines.json" with { type: "json" };
@@ -198,3 +198,23 @@ table("messages that ask to stop", asksToStop, [
     `${"Long. ".repeat(30)}Stop.`,
   ].map((text) => [text, false]),
 ]);
+
+table("a goal that only resembles a verb", commandMeant, [
+  ...["Mend it", "Send it now", "Parse it", "Step it"].map((goal) => [goal, undefined]),
+  ["stip it", "/loop stop"],
+]);
+
+table("an unknown command", (name) => /mean (.*)\?/.exec(unknownCommand(name).message)?.[1], [
+  ...["stop", "of", "off_now", "OFF.", "kill"].map((name) => [name, "/loop-off or /loop-off-now"]),
+  ["status", "/loop status"],
+  ["resume", "/loop resume"],
+  ["brnach", "/loop-branch"],
+  ["tel", "/loop-tell"],
+  ["frobnicate", undefined],
+]);
+
+test("an option that is given twice is refused", () => {
+  assert.throws(() => parseCommand('Fix it --check "a" --check "b"'), /twice.*"first && second"/);
+  for (const typed of ["--max 1 Fix it --MAX=2", "--fresh --fresh=off"])
+    assert.throws(() => parseCommand(typed), /twice/);
+});

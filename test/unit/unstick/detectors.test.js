@@ -1,11 +1,8 @@
-import assert from "node:assert/strict";
-import test from "node:test";
 import {
   feedStream,
   isDegenerate,
   isNearCopy,
   NEW_STREAM,
-  Repeats,
   runDetector,
 } from "../../../features/unstick/detectors.ts";
 import { table } from "../../harness/states.js";
@@ -81,9 +78,3 @@ table("a short unit without end, whatever it is", runsOn, [
   ["| 0 | 0 |\n".repeat(2100), true],
   [Buffer.from(Array.from({ length: 9000 }, (_, i) => (i * i) % 251)).toString("base64"), false],
 ]);
-
-test("a call is counted until a file changes", () => {
-  const repeats = new Repeats();
-  const count = (command) => repeats.add({ name: "bash", args: { command }, result: [] }, command === "edit");
-  assert.deepEqual(["ls", "ls", "edit", "ls"].map(count), [1, 2, 1, 1]);
-});
