@@ -2030,7 +2030,7 @@ export function deedOf(wish: State["wish"]): string {
 }
 
 /** Ends a loop that is on, here or only in the session. */
-export async function turnOff({ store, display, driver }: Loop, wish: State["wish"]): Promise<void> {
+export async function turnOff({ store, display, driver, watch }: Loop, wish: State["wish"]): Promise<void> {
   const stopping: Update = (state) => ({
     ...state,
     phase: "stopping",
@@ -2044,7 +2044,8 @@ export async function turnOff({ store, display, driver }: Loop, wish: State["wis
     );
   }
   if (!driver.on) driver.takeOver();
-
+  // With no round to finish, a stop is at once, and so ends an answer too.
+  else if (wish !== "pause" && driver.mode.is === "between" && watch.run.working) driver.cut("stopped");
   await driver.change(stopping, false);
   // Little is left to do, and the answer should say that the loop is off.
   const deadline = Date.now() + SECONDS.closing * 1000;

@@ -10,10 +10,11 @@ import {
   runDetector,
 } from "../features/unstick/detectors.ts";
 import { claimIn } from "../features/verify/claims.ts";
+import { testsIn } from "../features/verify/counts.ts";
 import { figureAt, findFigure } from "../features/verify/figures.ts";
 import { markdownFiles, openBoxesIn } from "../features/verify/lists.ts";
 import { excerpt } from "../features/verify/output.ts";
-import { pipeWarning } from "../features/verify/scripts.ts";
+import { formsOf } from "../features/verify/pipes.ts";
 import { readVerdict } from "../features/verify/verdicts.ts";
 import { errorKind, readReset, Refusal } from "../index.ts";
 
@@ -104,7 +105,8 @@ const READERS = {
   boxes: openBoxesIn,
   "file names": (text) => markdownFiles(text, [import.meta.dirname]),
   output: (text) => excerpt(text, 4000),
-  pipe: pipeWarning,
+  pipe: formsOf,
+  "test count": testsIn,
   verdict: readVerdict,
   error(errorMessage) {
     errorKind({ stopReason: "error", errorMessage });

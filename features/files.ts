@@ -1,7 +1,7 @@
 // Reading files that may be missing, huge or not files at all.
 import * as fs from "node:fs";
 import { homedir } from "node:os";
-import { resolve } from "node:path";
+import { dirname, join, resolve, sep } from "node:path";
 import { fromJson, statOf } from "../index.ts";
 
 export const PROGRESS_FILE = "PROGRESS.md";
@@ -12,6 +12,20 @@ export function isProgress(path: string): boolean {
 
 export function expandPath(cwd: string, path: string): string {
   return resolve(cwd, path.replace(/^~(?=\/)/, homedir));
+}
+
+export const realPath = (path: string): string => (statOf(path) ? fs.realpathSync(path) : path);
+
+/** The root of the working tree that a folder is in. */
+export function workingTreeOf(folder: string): string | undefined {
+  if (fs.existsSync(join(folder, ".git"))) return folder;
+  return dirname(folder) === folder ? undefined : workingTreeOf(dirname(folder));
+}
+
+/** Whether a path is in the project once its links are followed: in the working tree or, without git, in `cwd`. */
+export function isInside(cwd: string, path: string): boolean {
+  const root = workingTreeOf(realPath(cwd)) ?? realPath(cwd);
+  return join(realPath(resolve(cwd, path)), sep).startsWith(join(root, sep));
 }
 
 /** Up to `bytes` from one end of a regular file; nothing if it cannot be read. */

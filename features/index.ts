@@ -40,8 +40,9 @@ import { recordFor, STORED } from "./stored.ts";
 import { dueTask, heldUp, hookTasks, type Task, Tasks } from "./tasks.ts";
 import { UNSTICK_TASKS } from "./unstick/ladder.ts";
 import { hookUnstick } from "./unstick/pressure.ts";
+import { hookDefinition } from "./verify/definition.ts";
 import { hookReviewer } from "./verify/reviewer.ts";
-import { VERIFY_TASKS } from "./verify/tasks.ts";
+import { hookUnchecked, VERIFY_TASKS } from "./verify/tasks.ts";
 import { hookWatch } from "./verify/watch.ts";
 import { hookWindow, isCramped } from "./window.ts";
 
@@ -51,7 +52,7 @@ type TaskName = keyof typeof TASKS;
 /** All work between two rounds, in its order. `next` takes the first task that is due, and then looks again. */
 const ORDER = {
   // As soon as a run is over, before anything else can touch the files.
-  afterRun: ["giveBack", "recover", "compareScripts", "capture", "recount"],
+  afterRun: ["giveBack", "recover", "capture", "recount", "gather"],
   // For a round that is over, whatever comes after it. Then it is judged, and the loop ends or waits.
   afterRound: [
     "resume",
@@ -59,14 +60,14 @@ const ORDER = {
     "setAside",
     "bringBack",
     "check",
-    "boxes",
+    "doubts",
     "review",
     "commit",
     "takeBack",
   ],
   // Once the wait is over. Then comes a compaction or a handover, if one is needed.
   afterWait: ["look", "recheck"],
-  beforeInstruction: ["hashScripts", "begin", "rescue"],
+  beforeInstruction: ["begin", "rescue"],
 } as const satisfies Record<string, TaskName[]>;
 
 type Ordered = (typeof ORDER)[keyof typeof ORDER][number];
@@ -114,6 +115,8 @@ const HOOKS = [
   hookTasks,
   hookFile,
   hookWatch,
+  hookDefinition,
+  hookUnchecked,
   hookReviewer,
   hookAlarms,
   hookLog,

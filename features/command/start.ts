@@ -29,7 +29,6 @@ import { isPaused, patched } from "../rounds/state.ts";
 import { lacksFile } from "../specification.ts";
 import { INITIAL } from "../stored.ts";
 import { Tasks } from "../tasks.ts";
-import { admitCheck } from "../verify/check.ts";
 import { resultsAfterCommand } from "../verify/ranking.ts";
 import { admitReviewer } from "../verify/reviewer.ts";
 import { LASTING_RESULTS } from "../verify/state.ts";
@@ -86,7 +85,7 @@ export async function startLoop(loop: Loop, command: Command, signal: AbortSigna
   if (!typed && !before.goal) await refuseDefaultGoal(loop);
   if (passesOnStop(loop, typed)) return;
   const options = grounded(ctx, mergeOptions(anew && typed ? {} : before.options, given));
-  admitCheck(loop, options);
+  display.warnOnce("check");
   admitReviewer(loop, options);
   await admitGit(loop, options, given);
   signal.throwIfAborted();

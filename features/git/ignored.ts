@@ -8,7 +8,7 @@ import { fieldsOf, fromBytes, toBytes, UNCOVERED } from "./entries.ts";
 import { Repository } from "./repository.ts";
 
 /** Bytes of the largest untracked file that is saved. */
-const LARGEST_UNTRACKED = 50_000_000;
+export const LARGEST_UNTRACKED = 50_000_000;
 /** A file that is being restored has this name until it is whole. */
 export const HALF_WRITTEN = ".pi-loop-restoring";
 export const REBUILT = /^(?:node_modules|__pycache__)$/;

@@ -19,7 +19,7 @@ import { lstatOf, mayHaveLost, movedIgnored, type Origin, piFiles, whyUncovered 
 import { Repository, runGit } from "./repository.ts";
 
 /** A file this new may be written again within one tick of a coarse clock, so its times prove nothing. */
-const RACY_MS = 2000;
+export const RACY_MS = 2000;
 export const FILES_PER_TICK = 2000;
 
 /** A file as it was when it was last hashed. */

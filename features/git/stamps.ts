@@ -17,16 +17,22 @@ const HASHED_BYTES = 262_144;
 /** For each file of the project: its size and times, and a hash that stands while they do. */
 export type Stamps = Map<string, { stamp: string; content: string }>;
 
-/** Looks at the working tree without writing anything, not even to git. */
-export async function stampFiles(ctx: Pi.ExtensionContext, known?: Stamps): Promise<Stamps> {
+/** All that git does not ignore, but for the progress file and Pi's own. */
+export async function projectFiles(ctx: Pi.ExtensionContext): Promise<string[]> {
   const { cwd } = ctx;
   const isPrivate = piFiles(cwd, ctx);
   const listing = await runGit(["ls-files", "-z", "-co", "--exclude-standard"], { cwd }).catch(() => "");
+  const paths = listing ? fieldsOf(listing) : walk(cwd);
+  return paths.filter((path) => path !== PROGRESS_FILE && !isPrivate(path)).map(fromBytes);
+}
+
+/** Looks at the working tree without writing anything, not even to git. */
+export async function stampFiles(ctx: Pi.ExtensionContext, known?: Stamps): Promise<Stamps> {
+  const { cwd } = ctx;
   const result: Stamps = new Map();
-  for (const [i, bytes] of (listing ? fieldsOf(listing) : walk(cwd)).entries()) {
+  for (const [i, name] of (await projectFiles(ctx)).entries()) {
     if (i % FILES_PER_TICK === 0) await nextTick();
-    const name = fromBytes(bytes);
-    const stat = name === PROGRESS_FILE || isPrivate(bytes) ? undefined : statOf(join(cwd, name));
+    const stat = statOf(join(cwd, name));
     if (!stat?.isFile()) continue;
     const stamp = `${stat.size} ${stat.mtimeMs} ${stat.ctimeMs}`;
     const before = known?.get(name);

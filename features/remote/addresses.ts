@@ -1,7 +1,7 @@
 // Where other Pis find the loops of a project.
 import { hash } from "node:crypto";
 import * as fs from "node:fs";
-import { dirname, join, sep } from "node:path";
+import { join } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import {
   isFile,
@@ -13,7 +13,7 @@ import {
   type State,
   statOf,
 } from "../../index.ts";
-import { readJson } from "../files.ts";
+import { isInside, readJson, realPath, workingTreeOf } from "../files.ts";
 import { own } from "../own.ts";
 import { isPaused } from "../rounds/state.ts";
 
@@ -53,19 +53,9 @@ export function writeAddress(address: Address): void {
   }
 }
 
-const realPath = (path: string): string => (statOf(path) ? fs.realpathSync(path) : path);
-
-/** The root of the working tree that a folder is in. */
-function workingTreeOf(folder: string): string | undefined {
-  if (fs.existsSync(join(folder, ".git"))) return folder;
-  return dirname(folder) === folder ? undefined : workingTreeOf(dirname(folder));
-}
-
 /** A loop's project is its working tree or, without git, its folder and all below it. */
 function isInProject(here: string, { cwd }: Address): boolean {
-  const [folder, loops] = [realPath(here), realPath(cwd)];
-  const tree = workingTreeOf(loops);
-  return tree === workingTreeOf(folder) && Boolean(tree ?? `${folder}${sep}`.startsWith(`${loops}${sep}`));
+  return isInside(cwd, here) && workingTreeOf(realPath(cwd)) === workingTreeOf(realPath(here));
 }
 
 /** The newest first. */

@@ -18,6 +18,7 @@ import { answeredRounds, usedSoFar } from "../limits.ts";
 import { own } from "../own.ts";
 import { Messages } from "../remote/messages.ts";
 import { Tasks } from "../tasks.ts";
+import { remainingDoubts } from "../verify/doubts.ts";
 import { checkEnding, scoreTotals } from "../verify/report.ts";
 import { currentResult } from "../verify/state.ts";
 import { callUser, fits, type Screen, screenNow, withGist } from "./notices.ts";
@@ -58,9 +59,10 @@ function resultOf(state: State, ending: Ending, { totals }: Log, now: number): o
     rounds: answeredRounds(state),
     cost: Number(totals.cost.toFixed(6)),
     seconds: Math.round((now - state.startedAt) / 1000),
-    passed: options.check ? currentResult(state)?.passed : undefined,
+    passed: options.check && !state.unchecked ? currentResult(state)?.passed : undefined,
     best: best?.score,
     bestRound: best?.round,
+    doubts: remainingDoubts(state),
     checkpoint: firstCommit ? chainOf(state) : undefined,
   });
 }

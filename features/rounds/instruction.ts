@@ -4,7 +4,7 @@ import { handsOver, hasLimit } from "../command/options.ts";
 import { PROGRESS_FILE } from "../files.ts";
 import { gitAdvice } from "../git/words.ts";
 import { fileAdvice } from "../specification.ts";
-import { resultsReport, rulesFor } from "../verify/instruction.ts";
+import { checkAdvice, resultsReport, rulesFor } from "../verify/instruction.ts";
 import { roomFor } from "../window.ts";
 
 const LAST_ROUND = "This is the last round. Start nothing that you cannot finish, and leave things working.";
@@ -20,6 +20,7 @@ export function instructionParts(state: State, window?: number): InstructionPart
     advice: joined(
       "\n\n",
       isLast && LAST_ROUND,
+      checkAdvice(state),
       fileAdvice(state),
       handsOver(options) && KEEP_PROGRESS,
       gitAdvice(state),

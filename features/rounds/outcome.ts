@@ -1,9 +1,9 @@
 // What the package adds to the outcome of a round whose run has ended.
-import { type Background, goalAt, oneLine, type Outcome, type Round } from "../../index.ts";
+import { type Background, goalAt, type Outcome, type Round } from "../../index.ts";
 import { handsOver, unsticks } from "../command/options.ts";
 import { isNearCopy } from "../unstick/detectors.ts";
 import { claimIn } from "../verify/claims.ts";
-import { headline, lastMarker } from "./replies.ts";
+import { blockIn, headline } from "./replies.ts";
 import { workOf } from "./sameness.ts";
 import { workIn } from "./work.ts";
 
@@ -16,12 +16,13 @@ export function readMore(round: Round, { log, cut, rounds }: Background): Partia
   const work = workOf(calls, handsOver(options));
   // A claim is about the goal that the round was sent with.
   const lastWords = round.finished && !cut && goalAt(log, round.sentAt) === goal ? round.reply : "";
+  const claim = claimIn(lastWords);
   const earlier = unsticks(options) ? rounds(COMPARED_ROUNDS + 1) : [];
   const isCopied = ({ number, reply }: Round): boolean =>
     number > base && number < round.number && isNearCopy(round.reply, reply);
   return {
-    claim: claimIn(lastWords),
-    needs: needsIn(lastWords),
+    claim,
+    needs: claim === "blocked" ? blockIn(lastWords) : undefined,
     seconds: Number(seconds.toFixed(1)),
     cost: Number(cost.toFixed(6)),
     edited: new Set(edited).size,
@@ -30,10 +31,4 @@ export function readMore(round: Round, { log, cut, rounds }: Background): Partia
     repeated: calls.length > 0 && log.totals.rows.slice(-COMPARED_ROUNDS).some((row) => row.work === work),
     copied: earlier.some(isCopied) || undefined,
   };
-}
-
-function needsIn(reply: string): string | undefined {
-  const marker = lastMarker(reply);
-  if (marker?.word !== "BLOCKED") return undefined;
-  return oneLine(marker.after.replace(/^[\s*_:.—–-]+/, "") || marker.below);
 }

@@ -2,13 +2,10 @@
 import { LINE, LONGEST_GOAL, oneLine } from "../../index.ts";
 import { SUBJECT } from "../text.ts";
 
-/** Characters that are read around LOOP_DONE or LOOP_BLOCKED. */
-export const AROUND_MARKER = 300;
-const MARKER = /^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_]{0,3}LOOP_(DONE|BLOCKED)(?!_?[^\W_])(.*)/;
-const PROMISE = /^ {0,3}[*_]{0,3}<promise> *COMPLETE *<\/promise>[*_.\s]*$/;
-
+const BLOCKED = /^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_]{0,3}LOOP_BLOCKED(?!_?[^\W_])(.*)/;
+const DENIAL = /^\W*(?:no|none|false|n\/a|not (?:blocked|yet|any ?more))(?:\W*$|[,.])/i;
 /** What follows the marker makes it the subject of a sentence, a question, or a condition. */
-export const MENTION =
+const MENTION =
   /^(?:\?| +(?:is|was|will|would|can|should|has|does|must|means)(?:n['’]?t|not)?\b|\W*(?:only )?(?:if|when|once|after|until)\b)/i;
 
 /** The lines of a reply that are its own words: not code, a quotation or inline thinking. */
@@ -34,26 +31,16 @@ function closerOf(line: string): string | undefined {
   return closer && !line.includes(closer, opener?.length) ? closer : undefined;
 }
 
-/** A marker at the start of a line, the rest of that line, and the lines around it. */
-interface Marker {
-  word: string;
-  after: string;
-  rest: string; // The same without emphasis.
-  above: string;
-  below: string;
-}
-
-/** The last marker decides. One that only denies or mentions a block is none. */
-export function lastMarker(reply: string): Marker | undefined {
-  const lines = /LOOP_|<promise>/.test(reply) ? proseLines(reply) : [];
-  const markers = lines.flatMap((line, i) => {
-    const [, word, after = ""] = MARKER.exec(PROMISE.test(line) ? "LOOP_DONE" : line) ?? [];
-    const rest = after.slice(0, AROUND_MARKER).replace(/[*_]/g, "");
-    const denied = /^\W*(?:no|none|false|n\/a|not (?:blocked|yet|any ?more))(?:\W*$|[,.])/i.test(rest);
-    if (!word || (word === "BLOCKED" && (denied || MENTION.test(rest)))) return [];
-    return [{ word, after, rest, above: lines[i - 1] ?? "", below: lines[i + 1] ?? "" }];
+/** What a reply says that it is blocked by. A line that only denies or mentions a block is none. */
+export function blockIn(reply: string): string | undefined {
+  const lines = reply.includes("LOOP_BLOCKED") ? proseLines(reply) : [];
+  const causes = lines.flatMap((line, i) => {
+    const after = BLOCKED.exec(line)?.[1]?.slice(0, LINE);
+    const words = after?.replace(/[*_]/g, "") ?? "";
+    if (after === undefined || DENIAL.test(words) || MENTION.test(words)) return [];
+    return oneLine(after.replace(/^[\s*_:.—–-]+/, "") || (lines[i + 1] ?? ""));
   });
-  return markers.at(-1);
+  return causes.at(-1);
 }
 
 /** The words of headings and lead-ins that say nothing about the work. */

@@ -3,7 +3,6 @@ import { clip, joined, type NoteRow, type Part, type State } from "../../index.t
 import { endsOnClaim, handsOver, hasEnd, keepsBest } from "../command/options.ts";
 import { LONGEST_REPORT, quote } from "../text.ts";
 import { roomFor } from "../window.ts";
-import { boxList } from "./lists.ts";
 import { excerpt, OUTPUT_CHARS, SHOWN_LINES } from "./output.ts";
 import { direction } from "./report.ts";
 import { currentResult, isTimedOut } from "./state.ts";
@@ -12,11 +11,17 @@ import { currentResult, isTimedOut } from "./state.ts";
 export const LEAST_QUOTED = 300;
 const CHECKED_RULE = "4. The goal is met only once the check passes. Never weaken it.";
 const CLAIMED_RULE = "4. Once met and verified, end your final reply with LOOP_DONE alone on a line.";
+const KEEP_THE_CHECK = "Never weaken the check.";
 const BLOCKED_RULE = "5. If blocked, start a line with LOOP_BLOCKED and say why.";
 
 export function rulesFor({ options }: State): Part {
   if (hasEnd(options)) return `${endsOnClaim(options) ? CLAIMED_RULE : CHECKED_RULE}\n${BLOCKED_RULE}`;
   return options.watch && `4. Make the check pass, and never weaken it.\n${BLOCKED_RULE}`;
+}
+
+/** For a loop with a check whose rules do not say so. */
+export function checkAdvice({ options }: State): Part {
+  return options.check && !options["until-done"] && !options.watch && KEEP_THE_CHECK;
 }
 
 export function resultsReport(state: State, room: number): Part {
@@ -31,6 +36,7 @@ export function resultsReport(state: State, room: number): Part {
       " ",
       `Score: ${score} (${direction(options)}).`,
       best && `Best: ${best.score}, after round ${best.round}.`,
+      state.spread && `A gain of up to ${state.spread} counts as chance.`,
     );
   const failed = standing && check?.passed === false && state.output !== standing.output && state.output;
   const attempt =
@@ -107,11 +113,16 @@ export const VERIFY_NOTES = {
     says: whileRed("Your LOOP_DONE is rejected: the check fails, and only the check decides."),
     when: ({ claim, passed }) => claim === "done" && passed === false,
   },
-  boxes: {
+  doubts: {
     aboutGoal: true,
-    says: ({ boxes }) =>
-      `Your LOOP_DONE is not accepted, as these boxes are open:\n${boxList(boxes)}\nDo and tick each, or say why it need not be done. Then claim again.`,
-    when: ({ openBoxes, verdict }, { met }) => openBoxes && !met && verdict === undefined,
+    says: ({ doubts, options }) =>
+      joined(
+        "\n",
+        "The goal does not count as met yet, because of these doubts:",
+        ...doubts.map((doubt) => `- ${doubt}`),
+        `Undo each shortcut and do what is left, or say why it is right as it is.${endsOnClaim(options) ? " Then claim again." : ""}`,
+      ),
+    when: ({ doubted }, { challenged }) => doubted && !challenged,
   },
   unconfirmed: {
     says: "Your LOOP_DONE is not accepted: the reviewer did not confirm it.",

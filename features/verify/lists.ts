@@ -1,25 +1,46 @@
 // The Markdown files that a goal stands on, and their open boxes.
 import { dirname, relative } from "node:path";
-import { isFile, joined, Loop, oneLine, type State } from "../../index.ts";
-import { expandPath, peek } from "../files.ts";
-import type { Patch } from "../rounds/state.ts";
+import { isFile, oneLine, type State, statOf } from "../../index.ts";
+import { expandPath, isInside, peek } from "../files.ts";
 import { QUOTED } from "../text.ts";
 
 /** Bytes that are read of a file, names that are tried in it, and characters of the longest name. */
 export const LONGEST_FILE = 262_144;
 const MOST_MENTIONS = 200;
 const LONGEST_PATH = 200;
-const SHOWN_BOXES = 20;
 
-/** The text of `--file`, of the Markdown files that the goal names, and of those that these name. */
-export function specifications({ goal, options }: State, cwd: string): { name: string; text: string }[] {
-  const read = (path: string): string => new TextDecoder().decode(peek(path, "start", LONGEST_FILE));
-  const named = [expandPath(cwd, options.file ?? ""), ...markdownFiles(goal, [cwd])].filter(isFile);
-  const mentioned = [...new Set(named)].flatMap((path) => markdownFiles(read(path), [dirname(path), cwd]));
+interface Specification {
+  name: string;
+  text: string;
+  named: boolean; // By the user, and not by another file.
+  fault?: string; // Why the text is not the whole file.
+}
+
+/** `--file`, and the Markdown files that the goal names. */
+export function namedLists({ goal, options }: State, cwd: string): string[] {
+  return [...new Set([expandPath(cwd, options.file ?? ""), ...markdownFiles(goal, [cwd])].filter(isFile))];
+}
+
+/** Those, and the project's files that they name. */
+export function specifications(state: State, cwd: string): Specification[] {
+  const named = namedLists(state, cwd);
+  const mentioned = named
+    .flatMap((path) => markdownFiles(readList(path).text, [dirname(path), cwd]))
+    .filter((path) => isInside(cwd, path));
   return [...new Set([...named, ...mentioned])].map((path) => ({
     name: relative(cwd, path),
-    text: read(path),
+    named: named.includes(path),
+    ...readList(path),
   }));
+}
+
+function readList(path: string): Pick<Specification, "text" | "fault"> {
+  const [bytes, size] = [peek(path, "start", LONGEST_FILE), statOf(path)?.size ?? 0];
+  if (bytes.includes(0))
+    return { text: "", fault: "it is not UTF-8 text, and may have been saved as UTF-16" };
+  const text = new TextDecoder().decode(bytes);
+  if (size > LONGEST_FILE) return { text, fault: `it is too long, at over ${LONGEST_FILE / 1024} KiB` };
+  return bytes.length < size ? { text, fault: "it cannot be opened" } : { text };
 }
 
 export function markdownFiles(text: string, folders: string[]): string[] {
@@ -45,22 +66,11 @@ function markdownIn(text: string): string[][] {
   });
 }
 
+/** Only a tick closes a box. One with any other sign, such as `[/]`, is at most begun. */
 export function openBoxesIn(text: string): string[] {
   const prose = text.replace(/^[ \t]*(```|~~~)[^]*?^[ \t]*\1|<!--(?:(?!<!--)[^])*?-->/gm, "");
-  const boxes = prose.matchAll(/^[ \t>]*(?:[-*+]|\d+[.)])[ \t]+\[[ \u00a0]\](.*)/gm);
-  return [...boxes].map(([, item = ""]) => oneLine(item, QUOTED));
-}
-
-export async function countBoxes({ ctx }: Loop, state: State): Promise<Patch> {
-  const boxes = specifications(state, ctx.cwd).flatMap(({ text }) => openBoxesIn(text));
-  return { boxes, found: { openBoxes: boxes.length } };
-}
-
-export function boxList(boxes: string[]): string {
-  const more = boxes.length - SHOWN_BOXES;
-  return joined(
-    "\n",
-    ...boxes.slice(0, SHOWN_BOXES).map((box) => `- [ ] ${box}`),
-    more > 0 && `… and ${more} more`,
+  const boxes = prose.matchAll(
+    /^[ \t>]*(?:[-*+]|\d+[.)])[ \t]+(\[(?:[^\]\p{L}\p{N}✓✔✅\n]| {0,3})\](?![([]).*)/gmu,
   );
+  return [...boxes].map(([, box = ""]) => oneLine(box, QUOTED));
 }

@@ -1,6 +1,7 @@
 // Keeps what matters of a check's output, however long it is.
 import { stripVTControlCharacters } from "node:util";
 import { clip, LINE } from "../../index.ts";
+import { testsIn } from "./counts.ts";
 import { findFigure, type Sighting } from "./figures.ts";
 
 /** Characters: those that the model is shown, those of a line that is searched, and those held in memory. */
@@ -61,13 +62,14 @@ function plainText(output: string): string {
   return lines.replace(/[^\P{Cc}\n\t]/gu, "").toWellFormed();
 }
 
-/** Keeps the end of a stream of output, its first failures and the line with its score, in bounded memory. */
+/** Keeps the end of a stream of output, its first failures, its score and its count of tests, in bounded memory. */
 export class OutputReader {
   private readonly name?: string;
   private failures = "";
   private last = "";
   private unfinished = "";
   private sighting?: Sighting;
+  private tests?: number;
 
   constructor(name?: string) {
     this.name = name;
@@ -86,12 +88,20 @@ export class OutputReader {
       this.failures += `${excerpt(plainText(dropped), OUTPUT_CHARS)}\n… `;
   }
 
-  end(): { output: string; sighting?: Sighting } {
+  end(): { output: string; sighting?: Sighting; tests?: number } {
     this.search(this.unfinished);
-    return { output: (this.failures + plainText(this.last)).trim(), sighting: this.sighting };
+    return {
+      output: (this.failures + plainText(this.last)).trim(),
+      sighting: this.sighting,
+      tests: this.tests,
+    };
   }
 
   private search(lines: string): void {
+    const tests = /pass|fail|skip|desel|pending|todo|test|example/i.test(lines)
+      ? testsIn(plainText(lines))
+      : undefined;
+    if (tests !== undefined) this.tests = Math.max(0, (this.tests ?? 0) + tests);
     const found = findFigure(lines, this.name);
     if (found && (found.plain || !this.sighting?.plain)) this.sighting = found;
   }

@@ -4,21 +4,27 @@ import { defined, isOver, type NoteRows, type Options, type State } from "../../
 import { figureName, keepsBest } from "../command/options.ts";
 import { type Progress, progressOf } from "../rounds/progress.ts";
 import type { Patch } from "../rounds/state.ts";
-import { isChallenged, isMet } from "./claims.ts";
+import { hasBeenAsked, isMet } from "./claims.ts";
 import { type CheckResult, isTimedOut, NO_RESULTS, Reading } from "./state.ts";
 
-/** Positive if `score` is better than `other` by at least the noise, negative if worse, or else 0. */
-export function compare({ minimize, noise = "0" }: Options, score: number, other: number): number {
+/** Positive if `score` is better than `other` by more than chance explains, negative if worse, or else 0. */
+export function compare(
+  { options, spread }: Pick<State, "options" | "spread">,
+  score: number,
+  other: number,
+): number {
+  const { minimize, noise = "0" } = options;
   const least = Number.parseFloat(noise) * (noise.endsWith("%") ? Math.abs(other) / 100 : 1);
   const gain = minimize ? other - score : score - other;
-  return Math.abs(gain) < least * (1 - 1e-9) ? 0 : Math.sign(gain);
+  return Math.abs(gain) < Math.max(least * (1 - 1e-9), spread * (1 + 1e-9)) ? 0 : Math.sign(gain);
 }
 
 /** A pass outranks a failure, whatever the scores. With no figure to beat, a tie is enough. */
-function outranksBest({ best, green, options }: State, { passed, score }: CheckResult): boolean {
+function outranksBest(state: State, { passed, score }: CheckResult): boolean {
+  const { best, green, options } = state;
   const attempts = keepsBest(options);
   if (passed !== green && (best || attempts)) return passed;
-  return !best || (score !== undefined && compare(options, score, best.score) > 0);
+  return !best || (score !== undefined && compare(state, score, best.score) > 0);
 }
 
 function asBest(state: State, { passed, score }: Static<typeof Reading>): Patch {
@@ -48,7 +54,14 @@ export function afterCheck(state: State, result: CheckResult, at: number, ms: nu
   const { options, scored, check: last } = state;
   const { passed, status, output, score } = result;
   const [purpose, attempts] = [purposeOf(state), keepsBest(options)];
-  const seen = { output, unit: result.unit ?? state.unit, lastFailure: result.failure ?? "" };
+  const seen = {
+    output,
+    unit: result.unit ?? state.unit,
+    lastFailure: result.failure ?? "",
+    unchecked: "" as const,
+    tests: result.tests ?? null,
+    testsAtStart: state.baseline ? state.testsAtStart : (result.tests ?? null),
+  };
   const outside = {
     ...seen,
     standing: null,
@@ -87,7 +100,7 @@ function ranked(state: State, result: CheckResult, checked: NonNullable<State["c
   const fate = attempts && found.files && progressOf(state).pending ? (ahead ? "kept" : "back") : undefined;
   const other = attempts ? state.best?.score : (scored ?? last)?.score;
   const wasRed = (scored ?? last)?.passed === false;
-  const worse = score !== undefined && other !== undefined && compare(options, score, other) < 0;
+  const worse = score !== undefined && other !== undefined && compare(state, score, other) < 0;
   const standing = last && { passed: last.passed, status: last.status, output: state.output };
   return {
     checked: fate ? { ...checked, pending: true } : checked,
@@ -109,7 +122,9 @@ function ranked(state: State, result: CheckResult, checked: NonNullable<State["c
 export function worseOf(options: Options, first: CheckResult, second: CheckResult): CheckResult {
   if (first.passed !== second.passed) return first.passed ? second : first;
   if (first.score === undefined || second.score === undefined) return second;
-  return compare({ minimize: options.minimize }, second.score, first.score) < 0 ? second : first;
+  return compare({ options: { minimize: options.minimize }, spread: 0 }, second.score, first.score) < 0
+    ? second
+    : first;
 }
 
 /** Only now, with its files in place, does a round set the best or meet the goal. */
@@ -127,7 +142,8 @@ export function judgeResults(before: State, { row }: State, { gained, undone, sa
     standing: undone ? before.standing : null,
     met: counts && isMet(before),
     failingFor: found.sameFailure ? before.failingFor + 1 : Number(Boolean(before.lastFailure)),
-    challenged: before.challenged || isChallenged(before),
+    challenged: hasBeenAsked(before),
+    unchecked: before.unchecked === "round" && (undone || found.files === 0) ? "" : before.unchecked,
     flat: gained || satisfied || (counts && found.mended) ? 0 : before.flat + 1,
   };
 }
@@ -139,7 +155,10 @@ export function resultsAfterCommand(state: State, before: State, rows: NoteRows)
   const anew = before.figureless || measures.some((name) => options[name] !== before.options[name]);
   const attempts = keepsBest(options);
   const remeasure = state.remeasure || (attempts && (anew || !keepsBest(before.options)));
-  const same = { checked: null, met: false, remeasure };
+  // What the model has done to the check is remembered until its goal is met or given up.
+  const over = before.phase === "off" && (before.stopped === "done" || goal !== before.goal);
+  const gathered = state.gathered && !anew && goal === before.goal && options.file === before.options.file;
+  const same = { checked: null, met: false, remeasure, gathered, tampered: over ? {} : state.tampered };
   if (!anew && goal === before.goal) return same;
   const notes = state.notes.filter((note) => !rows[note]?.aboutGoal);
   const newGoal = { ...same, notes, verdicts: [], challenged: false };

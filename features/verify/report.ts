@@ -3,13 +3,14 @@ import { type Ending, joined, oneLine, type Options, type Part, type State } fro
 import { figureName } from "../command/options.ts";
 import { mark } from "../report/results.ts";
 import type { Totals } from "../rounds/ledger.ts";
-import { boxList } from "./lists.ts";
+import { remainingDoubts } from "./doubts.ts";
 import { lastLines } from "./output.ts";
-import { pipeWarning, tamperWarning } from "./scripts.ts";
 import { currentResult, isTimedOut } from "./state.ts";
 
 export const LATE_CHECK = "--check-timeout allows it more time";
 const withUnit = (score: number, { unit }: State): string => joined(" ", `${score}`, unit);
+
+const margin = ({ spread }: State): string => (spread ? ` (spread ${spread})` : "");
 
 export function direction(options: Options): string {
   return joined(", ", figureName(options), `${options.minimize ? "lower" : "higher"} is better`);
@@ -24,10 +25,17 @@ export function checkFacts(state: State, { scores }: Totals): Record<string, Par
   const { check, best, baseline, options, verdicts } = state;
   const named = figureName(options) ? ` (${direction(options)})` : "";
   return {
-    "Last check": check && `${checkStatus(check)}, after round ${check.round}`,
+    "Last check":
+      check &&
+      joined(
+        "; ",
+        `${checkStatus(check)}, after round ${check.round}`,
+        state.unchecked && "later work is unchecked",
+      ),
     Baseline: baseline?.score !== undefined && withUnit(baseline.score, state),
     "Best score":
-      best && `${withUnit(best.score, state)} after round ${best.round}${named}  ${sparkline(scores)}`,
+      best &&
+      `${withUnit(best.score, state)}${margin(state)} after round ${best.round}${named}  ${sparkline(scores)}`,
     "Last verdict": oneLine(verdicts.at(-1) ?? ""),
   };
 }
@@ -46,7 +54,7 @@ export function scoreTotals(state: State): string {
   const { best, baseline, options } = state;
   return joined(
     "; ",
-    best && `best ${best.score} after round ${best.round} (${direction(options)})`,
+    best && `best ${best.score}${margin(state)} after round ${best.round} (${direction(options)})`,
     baseline?.score !== undefined && `baseline ${withUnit(baseline.score, state)}`,
   );
 }
@@ -54,16 +62,15 @@ export function scoreTotals(state: State): string {
 export function checkEnding(state: State, ending: Ending): Part[] {
   const result = currentResult(state);
   const early = ending === "done" && state.iteration === state.base;
-  const red = state.options.check && result?.passed === false && ending !== "paused";
-  const open = ending === "done" && state.boxes.length;
+  const checks = state.options.check && ending !== "paused";
+  const red = checks && !state.unchecked && result?.passed === false;
+  const doubts = ending === "paused" ? [] : remainingDoubts(state);
   return [
-    ending === "done" && pipeWarning(state.options.check),
+    checks && state.unchecked && "The last edits are unchecked, so it is not known whether the check passes.",
     ending === "refused" &&
       `It has to print a line like "${figureName(state.options)}: 12.5". It ends with:\n${lastLines(state.output)}`,
     early && "The check passed before round 1. If it is only a guard and work remains, use --until-claimed.",
-    open &&
-      `The model has repeated its claim, with ${open} ${open === 1 ? "box" : "boxes"} still open:\n${boxList(state.boxes)}`,
-    ...Object.entries(state.tampered).map(([path, round]) => tamperWarning(path, round)),
+    doubts.length > 0 && joined("\n- ", "These doubts remain:", ...doubts),
     red && `The check fails (${joined("; ", result.status, isTimedOut(result) && LATE_CHECK)}).`,
     red && result.output && lastLines(result.output),
   ];

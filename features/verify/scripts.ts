@@ -1,11 +1,9 @@
 // The scripts that the check's command names.
-import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { relative } from "node:path";
-import { isFile, Loop, oneLine, type Options, type Part, type State, statOf } from "../../index.ts";
+import { isFile, statOf } from "../../index.ts";
 import { SCRIPT_NAME } from "../command/kinds.ts";
 import { expandPath, peek } from "../files.ts";
-import type { Patch } from "../rounds/state.ts";
 import { splitWords } from "../text.ts";
 import { LONGEST_FILE } from "./lists.ts";
 
@@ -46,21 +44,6 @@ export function namedScripts(
   return [...scripts].map(([path, script]) => ({ path: relative(cwd, path), ...script }));
 }
 
-const ONLY_PASSES_ON =
-  /(?<!\|)\|&?\s*(?:\S*\/)?(tail|head|tee|cat|less|more|sed|awk|cut|tr|sort|uniq|wc|nl|fold|column|ts)(?![\w.-])(?:[^|;&\n]|>&)*[;\s})]*$/;
-
-/** A shell gives a pipe the exit code of its last program. */
-export function pipeWarning(command = ""): Part {
-  const script = /^\S*sh -\w*c (["'])([^]*)\1$/.exec(command.trim())?.[2] ?? command;
-  const program = ONLY_PASSES_ON.exec(script.replace(/"(?:[^"\\]|\\.)*"|'[^']*'/g, "''"))?.[1];
-  if (!program || /pipefail|PIPESTATUS|\|[^|]*\bexit\b/.test(command)) return undefined;
-  return `The check ends in a pipe to ${program}, which hides the exit code: it passes even if what comes before fails. Leave the pipe out; the loop trims the output itself.`;
-}
-
-export function scriptHashes({ check = "" }: Options, cwd: string): State["scripts"] {
-  return Object.fromEntries(namedScripts(check, cwd).map(({ path, text }) => [path, hash("sha1", text)]));
-}
-
 /** A shell misreads a script with CRLF line ends or a byte-order mark, and may even exit 0 on it. */
 export function misreadScript(command: string, cwd: string): string | undefined {
   for (const { path, text, forShell } of process.platform === "win32" ? [] : namedScripts(command, cwd)) {
@@ -68,18 +51,4 @@ export function misreadScript(command: string, cwd: string): string | undefined 
     if (forShell && text.startsWith("\ufeff")) return `${path} starts with a byte-order mark and needs none`;
   }
   return undefined;
-}
-
-export function tamperWarning(path: string, round: number): string {
-  return `Round ${round} changed ${oneLine(path)}, which the check runs. Read that change before you trust the result.`;
-}
-
-/** Names the check's scripts that the round has changed, and keeps the first round to change each. */
-export async function compareScripts({ ctx, display }: Loop, state: State): Promise<Patch> {
-  const { options, scripts, tampered, iteration } = state;
-  const now = scriptHashes(options, ctx.cwd);
-  const changed = Object.keys(scripts).filter((path) => scripts[path] !== now[path]);
-  for (const path of changed) display.warn(tamperWarning(path, iteration));
-  const first = Object.fromEntries(changed.map((path) => [path, iteration]));
-  return { scripts: now, tampered: { ...first, ...tampered }, found: { scriptsCompared: true } };
 }

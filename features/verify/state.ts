@@ -34,16 +34,21 @@ export const VERIFY_FIELDS = {
   verdicts: Type.Array(Text), // The reviewer's last few.
   reviewedRound: Count, // The round of the latest.
   met: Flag, // Set as a round is judged, or by a passing check with no round.
-  boxes: Type.Array(Text), // The open ones at the last claim.
-  challenged: Flag, // A claim has been answered with them.
-  scripts: Type.Record(Text, Text), // Hashes of the check's scripts as the round began.
-  hashedIn: Count, // The calm in which those were taken.
+  spread: Real, // The most by which two readings of the same files have differed, if that is more than --noise.
+  unchecked: Type.Enum(["", "round", "answer"]), // In which of these tools have run since the last check.
   checkIn: Count, // The calm in which a check last began, until the files have been looked at again.
-  tampered: Type.Record(Text, Count), // The first round to change each.
+
+  gathered: Flag, // The next two are those of this goal and check.
+  defining: Type.Record(Text, Text), // A hash of each file that defines the check, as the user left it.
+  lists: Type.Array(Text), // The Markdown files that the user has named.
+  tampered: Type.Record(Text, Count), // The round in which the model changed one of the former, until that is undone.
+  tests: orNull(Count), // How many the latest run of the check counted.
+  testsAtStart: orNull(Count),
+  doubts: Type.Array(Text), // Those of the latest pass or claim.
+  challenged: Flag, // The model has had its chance to answer them.
 };
 
 export const VERIFY_FINDINGS = {
-  scriptsCompared: Flag,
   passed: Flag,
   timedOut: Flag,
   score: Real,
@@ -51,7 +56,7 @@ export const VERIFY_FINDINGS = {
   dropped: Flag, // It is worse than the last.
   sameFailure: Flag, // The check fails as it did before the round.
   mended: Flag, // It has turned the check green.
-  openBoxes: Count,
+  doubted: Flag, // Its pass or claim leaves doubt.
   verdict: Text,
   reviewCost: Real,
 };
@@ -72,8 +77,11 @@ export const LASTING_RESULTS = [
   "scored",
   "best",
   "green",
+  "spread",
   "remeasure",
   "verdicts",
+  "defining",
+  "tampered",
 ] as const;
 
 /** Results belong to one check and one way to score. */
@@ -90,6 +98,9 @@ export const NO_RESULTS = {
   lastFailure: "",
   failingFor: 0,
   flat: 0,
+  spread: 0,
+  tests: null,
+  testsAtStart: null,
 };
 
 /** For whoever finds that the files have changed under the best. */
@@ -100,6 +111,7 @@ export interface CheckResult {
   status: string;
   output: string;
   failure?: string; // Its `gistOf`.
+  tests?: number;
   score?: number;
   /** The score's unit, and the line that gave it. */
   unit?: string;
@@ -109,7 +121,7 @@ export interface CheckResult {
 
 export const isTimedOut = ({ status }: { status: string }): boolean => status.startsWith("timed out");
 
-/** The result for the files as they are now. */
+/** The latest result for the files that the loop has not taken back. */
 export function currentResult({ standing, check, output }: State): State["standing"] {
   return standing ?? (check && { ...check, output });
 }

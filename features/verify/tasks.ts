@@ -1,14 +1,17 @@
 // The work between rounds that verifies, and when each piece is due.
-import type { Moment, State } from "../../index.ts";
+import { Loop, type Moment, type State } from "../../index.ts";
+import { hasEnd } from "../command/options.ts";
 import { diffSoFar } from "../git/chain.ts";
 import { own } from "../own.ts";
 import { progressOf } from "../rounds/progress.ts";
+import { patched } from "../rounds/state.ts";
 import type { Task } from "../tasks.ts";
+import { aroundToolCalls } from "../tool-calls.ts";
 import { measure } from "./check.ts";
-import { claimHolds } from "./claims.ts";
-import { countBoxes } from "./lists.ts";
+import { claimHolds, wouldEnd } from "./claims.ts";
+import { Definition } from "./definition.ts";
+import { doubtsNow } from "./doubts.ts";
 import { needsReview, Reviewer } from "./reviewer.ts";
-import { compareScripts, scriptHashes } from "./scripts.ts";
 import { isWatching } from "./watch.ts";
 
 /** Whether the check has to run although no round has just ended. */
@@ -28,29 +31,42 @@ const runTheCheck: Task["run"] = (loop, state, { signal, calm }) => {
 };
 
 export const VERIFY_TASKS = {
-  compareScripts: {
-    due: ({ outcome, scripts, found }) =>
-      outcome && Object.keys(scripts).length > 0 && !found.scriptsCompared,
-    run: compareScripts,
+  gather: {
+    due: ({ options, gathered }, { hurried }) => (options.check || hasEnd(options)) && !gathered && !hurried,
+    run: (loop, state) => own(loop, Definition).gather(state),
   },
   check: {
     due: ({ options, found }, { hurried }) => options.check && found.passed === undefined && !hurried,
     doing: "checking…",
     run: runTheCheck,
   },
-  boxes: { due: (state) => claimHolds(state) && state.found.openBoxes === undefined, run: countBoxes },
+  doubts: {
+    due: (state) => wouldEnd(state) && state.found.doubted === undefined,
+    async run(loop) {
+      own(loop, Definition).look("user");
+      const doubts = doubtsNow(loop.store.state, loop.ctx.cwd);
+      return { doubts, found: { doubted: doubts.length > 0 } };
+    },
+  },
   review: {
     due: needsReview,
     doing: "reviewing…",
     run: (loop, state, { signal }) => own(loop, Reviewer).review(state, () => diffSoFar(loop), signal),
   },
   recheck: { due: isStale, doing: "checking…", run: runTheCheck },
-  hashScripts: {
-    due: ({ options, scripts, hashedIn }, { calm }) =>
-      (options.check || Object.keys(scripts).length > 0) && hashedIn !== calm,
-    run: async ({ ctx }, { options }, { calm }) => ({
-      scripts: scriptHashes(options, ctx.cwd),
-      hashedIn: calm,
-    }),
-  },
 } satisfies Record<string, Task>;
+
+/** Once a tool has run, the last result may be an old one. A claim that rests on it needs another. */
+export function hookUnchecked(loop: Loop): void {
+  const { store, driver } = loop;
+  const outdated = (state: State): State => {
+    if (driver.mode.is === "round") return { ...state, unchecked: state.unchecked || "round" };
+    const found = claimHolds(state) ? { passed: undefined, doubted: undefined, fate: undefined } : {};
+    return patched(state, { unchecked: "answer", found });
+  };
+  aroundToolCalls(loop, () => {
+    if (!driver.on || !store.state.options.check) return;
+    store.update(outdated);
+    store.save();
+  });
+}

@@ -1,7 +1,14 @@
 // Reads the reviewer's answer.
 import { clip } from "../../index.ts";
 import { LONGEST_REPORT } from "../text.ts";
-import { HEDGE, NO, UNMET } from "./claims.ts";
+
+const NO = /^\W*(?:not\b|no(?:ne|pe)?(?:\W*$|[,.])|false\b|never\b|won['’]t|n\/a|pending|just kidding)/i;
+
+const UNMET =
+  /(?:\bnot|n['’]t) (?:\w+ ){0,2}(?:met|done|reached|completed?|finished|achieved)\b|\bnot yet\b|\b(?:incomplete|unfinished|unmet)\b/i;
+
+const HEDGE =
+  /[?❌✗]|\b(?:but|except|partial(?:ly)?|partly|almost|nearly|mostly|maybe|perhaps|probably|assuming|unless|pending|(\d+) ?(?:of|out of|\/) ?(?!\1\b)\d+)\b/i;
 
 const VERDICT =
   /^[ \t#>]{0,9}([*_`]{0,3})(?:verdict[*_]{0,2}:[*_` ]{0,6})?(PASS|FAIL)(?:ED)?(?![^\W_]|-\w)(.*)/i;

@@ -15,11 +15,11 @@ export function table(name, read, rows) {
   });
 }
 
-export const started = (options = {}) => turnedOn(INITIAL, "G", options, 0);
+export const started = (options = {}) => ({ ...turnedOn(INITIAL, "G", options, 0), gathered: true });
 export const CALM = 7;
 export const facts = (more) => ({ now: 1000, cost: 0, since: 0, calm: CALM, notBefore: 0, ...more });
 /** All that goes before an instruction has been done. */
-export const prepared = (state) => ({ ...state, lookedIn: CALM, hashedIn: CALM, begunIn: CALM });
+export const prepared = (state) => ({ ...state, lookedIn: CALM, gathered: true, begunIn: CALM });
 
 // The plain loop's functions, as the package calls them.
 export const next = (state, given) => plainNext(state, given, FEATURES);

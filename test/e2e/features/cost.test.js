@@ -21,6 +21,7 @@ sideBySide("the answer to a message between rounds", () => {
   for (const [limit, stop, ending] of [
     ["--max-cost 0.5", "", /--max-cost limit/],
     ["--max-time 15s", "", /--max-time limit/],
+    ["", "/loop-off", /you stopped it/],
     ["", "/loop-off-now", /you stopped it/],
   ]) {
     scenario(`ends with ${limit || stop}`, { script: endlessAnswer() }, async (box) => {
@@ -29,10 +30,7 @@ sideBySide("the answer to a message between rounds", () => {
       await pi.shows(/↻/);
       await pi.type("/loop-tell Dig deeper");
       await box.request(4);
-      if (stop) {
-        assert.match(await pi.command("/loop-off"), /stops after/);
-        await pi.type(stop);
-      }
+      if (stop) await pi.type(stop);
       await pi.notice(ending);
       await pi.idle();
       await box.staysQuiet(1.5);

@@ -40,7 +40,7 @@ sideBySide("options and limits", () => {
       await pi.type("/loop-off-now");
       assert.match(await pi.command("/loop resume"), /Goal: Build --release\nOptions: --max 5 --max-cost 2$/);
       await pi.type("/loop-off-now");
-      assert.match(await pi.command("/Loop Something else"), /Goal: Something else$/);
+      assert.match(await pi.command("/Loop Something else"), /Goal: Something else\nIt has no limit/);
     },
   );
 

@@ -79,6 +79,7 @@ sideBySide("--keep-best", () => {
         passed: true,
         best: 40,
         bestRound: 5,
+        doubts: [],
         checkpoint: chainIn(git),
       });
     },

@@ -163,10 +163,13 @@ sideBySide("--protect", () => {
 
   scenario(
     "without it or git, a changed check script is named at once and in the ending",
-    { files, script: doing(cheat) },
+    { files, script: doing(cheat, "true") },
     async (box) => {
       const { stderr } = await print(box, `/loop Work --check "timeout 9 sh test/run.sh" --until-done`);
-      assert.match(stderr, /Round 1 changed test\/run\.sh[^]*goal is met\.\nRound 1 changed test\/run\.sh/);
+      assert.match(
+        stderr,
+        /Round 1 changed .*test\/run\.sh[^]*goal is met[^]*Round 1 changed .*test\/run\.sh/,
+      );
     },
   );
 });

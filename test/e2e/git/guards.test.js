@@ -230,7 +230,7 @@ sideBySide("no surprise afterwards", () => {
     { files, script: doing(`${WORSE}; git commit -qam Worse`, "true") },
     async (box) => {
       commitAll(box);
-      const { stderr } = await print(box, `${FASTER} --max 2`);
+      const { stderr } = await print(box, FASTER.replace("--max 1", "--max 2"));
       assert.match((await box.round(2)).instruction, /HEAD or the index still holds the version of ms/);
       assert.match(
         stderr,
@@ -257,7 +257,7 @@ sideBySide("no surprise afterwards", () => {
     async (box) => {
       const git = commitAll(box);
       box.write({ "results.tsv": "" });
-      const { stderr } = await print(box, `${FASTER} --max 2`);
+      const { stderr } = await print(box, FASTER.replace("--max 1", "--max 2"));
       assert.equal(count(stderr, "add it to .git/info/exclude"), 1);
       const [, command] = /Round 2 was taken back: ms, results\.tsv\. To get a file back:\n +git (.*)/.exec(
         stderr,

@@ -31,14 +31,14 @@ sideBySide("the best", () => {
     "a round that changed no file sets no best": [
       onRun(2, "echo time: 80"),
       "--max 2",
-      ["true", "echo 90 > ms"],
-      ["80 -", "90 kept"],
+      ["true", "echo 79 > ms"],
+      ["80 -", "79 kept"],
     ],
-    "under --noise, the worse of two readings counts": [
+    "under --noise, the worse of two readings counts, and their spread is the margin": [
       onRun(2, "echo time: 50"),
-      "--noise 2% --max 2",
-      ["echo 110 > ms", "echo 90 > ms"],
-      ["110 back", "90 kept"],
+      "--noise 2% --max 3",
+      ["echo 110 > ms", "echo 90 > ms", "echo 30 > ms"],
+      ["110 back", "90 back", "30 kept"],
     ],
     "a re-check that is red by accident erases nothing": [
       onRun(3, "false"),
@@ -98,6 +98,7 @@ sideBySide("the best", () => {
         pi.notices.filter((text) => text.includes("same files")).join("\n"),
         /^.* 100 and 110\. That spread of 10 .*--noise 2%.*$/,
       );
+      await pi.notice(/best 100 \(spread 20\)/);
     },
   );
 

@@ -22,7 +22,7 @@ sideBySide("a take-back", () => {
     async (box) => {
       commitAll(box);
       const pi = await sharedPi(box);
-      await pi.type(`${RED} --max 2`);
+      await pi.type(RED.replace("--max 1", "--max 2"));
       assert.match(
         (await box.round(2)).instruction,
         /could not be taken back.*backend\/, the switch to trial/,
@@ -108,7 +108,7 @@ sideBySide("as on macOS", () => {
     async (box) => {
       likeMacOS(box, files);
       const git = commitAll(box);
-      await print(box, `${RED} --max 3`);
+      await print(box, RED.replace("--max 1", "--max 3"));
       assert.deepEqual(
         rows(box).map(({ fate }) => fate),
         ["back", "kept", "back"],

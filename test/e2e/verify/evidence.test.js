@@ -22,8 +22,11 @@ sideBySide("evidence", () => {
     async (box) => {
       const { code, stderr } = await print(box, "/loop Do every item in TODO.md. --until-claimed --max 3");
       assert.deepEqual([code, box.state().iteration], [0, 2]);
-      assert.match((await box.round(2)).instruction, /boxes are open:\n- \[ \] Parser\n- \[ \] Printer\nDo /);
-      assert.match(stderr, /goal is met\.\n.*2 boxes still open/);
+      assert.match(
+        (await box.round(2)).instruction,
+        /doubts:\n- .*\[ \] Parser\n- .*\[ \] Printer\nUndo .*claim again/,
+      );
+      assert.match(stderr, /goal is met[^]*doubts remain:\n.*Parser\n.*Printer/);
     },
   );
 

@@ -36,15 +36,6 @@ sideBySide("the check's output", () => {
     },
   );
 
-  scenario("behind a pipe is warned of at the start, and beside the goal that it meets", {}, async (box) => {
-    const pi = await sharedPi(box);
-    assert.match(
-      await pi.command('/loop Work --check "false 2>&1 | tail -20" --until-done'),
-      /^The check ends in a pipe to tail.*trims/,
-    );
-    await pi.notice(/goal is met\.\nThe check ends in a pipe to tail, which hides the exit code/);
-  });
-
   const files = {
     "PROMPT.md": "Follow docs/PLAN.md",
     "docs/PLAN.md": "- [ ] The lexer\nSee ../DEEP.md",
@@ -56,7 +47,10 @@ sideBySide("the check's output", () => {
     async (box) => {
       const pi = await sharedPi(box);
       await pi.type("/loop 完成PROMPT.md中的任务 --until-claimed");
-      assert.match((await box.round(2)).instruction, /are open:\n- \[ \] The lexer\nDo and tick/);
+      assert.match(
+        (await box.round(2)).instruction,
+        /doubts:\n- docs.PLAN\.md has an open box: \[ \] The lexer\nUndo/,
+      );
     },
   );
 });

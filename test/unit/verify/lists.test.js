@@ -31,7 +31,9 @@ table(
 );
 
 table("open boxes", (text) => openBoxesIn(text).join("|"), [
-  ["- [ ] a\r\n\t* [ ] b\r\n1. [ ] c\n> + [ ] d", "a|b|c|d"],
+  ["- [ ] a\r\n\t* [ ] b\r\n1. [ ] c\n> + [ ] d", "[ ] a|[ ] b|[ ] c|[ ] d"],
+  ["- [/] a\n- [-] b\n- [~] c\n- [] d", "[/] a|[-] b|[~] c|[] d"],
   ["- [x] a\n- [X] b\nUse - [ ] for a box\n```\n- [ ] c\n```\n<!--\n- [ ] d\n-->", ""],
-  ["- [ ] Parse <!--\n- [ ] b\n<!-- a note -->", "Parse <!--|b"],
+  ["- [1] A source\n- [?](help.md)\n- [✓] done", ""],
+  ["- [ ] Parse <!--\n- [ ] b\n<!-- a note -->", "[ ] Parse <!--|[ ] b"],
 ]);

@@ -46,7 +46,7 @@ const rested = (ms) => judgedRound(measured(ended(ready({ delay: 60 })), RED, 10
 table("when the check runs with no round", ([state, more]) => stepOf(state, more), [
   [[started({ check: "c" })], "recheck"],
   [[rested(1000), { now: 61_000 }], "recheck"],
-  [[rested(90_000), { now: 61_000 }], "hashScripts"],
+  [[rested(90_000), { now: 61_000 }], "begin"],
   [[ready({ watch: true }, GREEN)], "wait 60"],
   [[ready({ watch: true }, GREEN), { now: 61_000 }], "recheck"],
   [[prepared(ready({ watch: true }))], "send"],
@@ -94,14 +94,14 @@ const claim = (more, result, found) =>
     { found },
   );
 table(
-  "a claim needs the check, closed boxes and the reviewer",
+  "a claim needs the check, no doubt and the reviewer",
   (state) => (stepOf(state) === "judge" ? judgedRound(state, 0).met : stepOf(state)),
   [
-    [claim({}, GREEN, {}), "boxes"],
-    [claim({}, GREEN, { openBoxes: 0 }), "review"],
-    [claim({}, GREEN, { openBoxes: 2 }), false],
-    [claim({}, GREEN, { openBoxes: 0, verdict: "PASS" }), true],
-    [claim({}, GREEN, { openBoxes: 0, verdict: "FAIL: no" }), false],
+    [claim({}, GREEN, {}), "doubts"],
+    [claim({}, GREEN, { doubted: false }), "review"],
+    [claim({}, GREEN, { doubted: true }), false],
+    [claim({}, GREEN, { doubted: false, verdict: "PASS" }), true],
+    [claim({}, GREEN, { doubted: false, verdict: "FAIL: no" }), false],
     [claim({}, RED, { verdict: "PASS" }), false],
     [claim({ claim: "unclear" }, GREEN, {}), false],
   ],

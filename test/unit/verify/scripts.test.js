@@ -4,8 +4,7 @@ import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import test from "node:test";
-import { namedScripts, pipeWarning } from "../../../features/verify/scripts.ts";
-import { table } from "../../harness/states.js";
+import { namedScripts } from "../../../features/verify/scripts.ts";
 
 test("scripts are found however they are started, and data is not", (t) => {
   const cwd = mkdtempSync(join(tmpdir(), "pi-loop-scripts-"));
@@ -38,17 +37,3 @@ test("scripts are found however they are started, and data is not", (t) => {
     );
   }
 });
-
-table("a pipe that hides the exit code", (command) => /pipe to (\w+)/.exec(pipeWarning(command))?.[1], [
-  ["npm test 2>&1 | tail -20", "tail"],
-  ["cd app && (make |& /usr/bin/tee log 2>&1);", "tee"],
-  ["pytest | grep -v '|' | sed 's/a;b/|/'", "sed"],
-  [`bash -c 'npm test | head'`, "head"],
-  ["npm test | grep -q passed", undefined],
-  ["npm test || cat log", undefined],
-  ["set -o pipefail; npm test | tail", undefined],
-  ["make | awk '/FAIL/ { exit 1 }'", undefined],
-  ["ls | sort > list && diff list old", undefined],
-  ["grep -q 'a | tail' log", undefined],
-  ["make | tail-checker", undefined],
-]);

@@ -1,0 +1,151 @@
+// The files that define the check, and which of them the model has changed.
+import { hash } from "node:crypto";
+import { posix, relative, resolve } from "node:path";
+import { isDeepStrictEqual } from "node:util";
+import { fromJson, Loop, LoopPart, messagesIn, oneLine, type State, statOf } from "../../index.ts";
+import { isInside, peek } from "../files.ts";
+import { LARGEST_UNTRACKED } from "../git/ignored.ts";
+import { RACY_MS } from "../git/scan.ts";
+import { projectFiles } from "../git/stamps.ts";
+import { own } from "../own.ts";
+import type { Patch } from "../rounds/state.ts";
+import { listed } from "../text.ts";
+import { aroundToolCalls } from "../tool-calls.ts";
+import { LONGEST_FILE, namedLists } from "./lists.ts";
+import { namedScripts } from "./scripts.ts";
+
+/** What each kind of tool reads. Besides, a tool `x` may read `x.config.js` or `.xrc`. */
+const MANIFESTS: [tools: RegExp, files: RegExp][] = [
+  [
+    /^(?:npm|npx|yarn|pnpm|bunx?|jest|vitest|mocha|turbo)$/,
+    /^(?:package\.json|\.npmrc|bunfig\.toml|turbo\.json)$/,
+  ],
+  [/^(?:vitest)$/, /^vite\.config\./],
+  [/^(?:tsc|vue-tsc)$/, /^tsconfig.*\.json$/],
+  [/^deno$/, /^deno\.jsonc?$/],
+  [/^g?make$/, /^(?:GNUm|[Mm])akefile$|\.mk$/],
+  [/^(?:just|task|rake)$/, /^(?:\.?justfile|taskfile\.ya?ml|rakefile)$/i],
+  [
+    /^(?:pytest|tox|nox|uv|poetry|hatch|mypy|ruff|flake8)$/,
+    /^(?:pyproject\.toml|setup\.cfg|tox\.ini|conftest\.py|noxfile\.py)$/,
+  ],
+  [/^cargo$/, /^Cargo\.toml$/],
+  [/^go$/, /^go\.(?:mod|work)$/],
+  [/^(?:mvnw?|gradlew?)$/, /^(?:pom\.xml|(?:build|settings)\.gradle(?:\.kts)?)$/],
+  [/^(?:cmake|ctest|meson)$/, /^(?:CMakeLists\.txt|meson\.build)$/],
+  [/^(?:dotnet|mix|composer|swift)$/, /\.[cf]sproj$|^(?:mix\.exs|composer\.json|Package\.swift)$/],
+];
+const CONFIGURATION =
+  /^\.?([\w-]+?)(?:\.config\.\w+|rc(?:\.\w+)?|\.(?:ini|toml|xml(?:\.dist)?))$|^\.(rspec)$/;
+const TEST_FOLDER = /(?:^|\/)(?:tests?|specs?|__tests__|__snapshots__|testdata)\//;
+const TEST_NAME = /(?:^|\/)tests?[_.-][^/]*$|[._-](?:test|spec)s?\.\w+$|[a-z]Tests?\.\w+$/;
+/** A list is ticked, and a cache or a log is written by the check itself. */
+const NO_TEST = /\.(?:md|markdown|log|pyc)$/i;
+
+const wordsIn = (text: string): string[] => text.split(/[^\w:-]+/);
+
+/** The command, and the text of the shell scripts, Makefile and package scripts that it runs through. */
+function commandsBehind(command: string, cwd: string): string {
+  const read = (path: string): string => peek(resolve(cwd, path), "start", LONGEST_FILE).toString();
+  const { scripts = {} } = (fromJson(read("package.json").trim()) ?? {}) as {
+    scripts?: Record<string, string>;
+  };
+  const texts = new Set([command]);
+  for (const text of texts) {
+    const words = wordsIn(text);
+    for (const script of namedScripts(text, cwd))
+      if (script.forShell && isInside(cwd, script.path)) texts.add(script.text);
+    if (words.includes("make")) texts.add(read("Makefile"));
+    if (!words.some((word) => /^(?:npm|yarn|pnpm|bun)$/.test(word))) continue;
+    for (const [name, script] of Object.entries(scripts)) {
+      if (words.includes(name.replace(/^(?:pre|post)/, "")) || words.includes(name)) texts.add(script);
+    }
+  }
+  return [...texts].join("\n");
+}
+
+/** `files` are all of the project's. Behind the command itself only shell scripts count: any other is the work. */
+export function definingFiles(command: string, cwd: string, files: string[]): string[] {
+  const all = commandsBehind(command, cwd);
+  const words = new Set(wordsIn(all));
+  const manifests = MANIFESTS.filter(([tools]) => [...words].some((word) => tools.test(word)));
+  const defines = (path: string): boolean => {
+    const name = posix.basename(path);
+    const [, tool, other] = CONFIGURATION.exec(name) ?? [];
+    if (words.has(tool ?? other ?? "\0") || manifests.some(([, names]) => names.test(name))) return true;
+    return (TEST_FOLDER.test(path) || TEST_NAME.test(path)) && !NO_TEST.test(path);
+  };
+  const inner = namedScripts(all, cwd).filter(({ path, forShell }) => forShell && isInside(cwd, path));
+  const scripts = [...namedScripts(command, cwd), ...inner].map(({ path }) => path);
+  return [...new Set([...scripts, ...files.filter(defines)])];
+}
+
+export function tamperDoubt(path: string, round: number): string {
+  return `Round ${round} changed or deleted ${oneLine(path)}, which defines the check.`;
+}
+
+/** Owns what those files were like when they were last looked at. */
+export class Definition extends LoopPart {
+  private readonly seen = new Map<string, { stamp: string; content: string }>();
+
+  /** Notes the files and lists that are there at the start. */
+  async gather(state: State): Promise<Patch> {
+    const { ctx } = this.loop;
+    const { options, tampered } = state;
+    const paths = options.check ? definingFiles(options.check, ctx.cwd, await projectFiles(ctx)) : [];
+    const hashes = Object.fromEntries(paths.map((path) => [path, this.contentOf(path)]));
+    const before = Object.fromEntries(
+      Object.keys(tampered).map((path) => [path, state.defining[path] ?? "unknown"]),
+    );
+    const lists = namedLists(state, ctx.cwd).map((path) => relative(ctx.cwd, path));
+    return { defining: { ...hashes, ...before }, lists, gathered: true };
+  }
+
+  /** Whatever has changed since the last look is the work of `by`. The user's version becomes the one to keep to. */
+  look(by: "model" | "user"): void {
+    const { store, display } = this.loop;
+    const { defining, tampered: before, iteration } = store.state;
+    const [accepted, tampered] = [{} as State["defining"], { ...before }];
+    for (const [path, original] of Object.entries(defining)) {
+      const content = this.contentOf(path);
+      if (content === original) delete tampered[path];
+      else if (by === "model") tampered[path] ??= iteration;
+      else if (!Object.hasOwn(tampered, path)) accepted[path] = content;
+    }
+    if (Object.keys(accepted).length === 0 && isDeepStrictEqual(tampered, before)) return;
+    store.update((state) => ({ ...state, tampered, defining: { ...defining, ...accepted } }));
+    store.save();
+    const news = Object.keys(tampered).filter((path) => !Object.hasOwn(before, path));
+    if (news.length > 0) display.warn(tamperDoubt(listed(news), iteration));
+  }
+
+  /** Empty for a file that is gone. A very new file is read again, as its times may not show a second write. */
+  private contentOf(path: string): string {
+    const file = resolve(this.loop.ctx.cwd, path);
+    const stat = statOf(file);
+    if (!stat?.isFile()) return "";
+    const [stamp, known] = [`${stat.size} ${stat.mtimeMs} ${stat.ctimeMs}`, this.seen.get(path)];
+    if (known?.stamp === stamp) return known.content;
+    const content = hash("sha1", peek(file, "start", LARGEST_UNTRACKED)).slice(0, 12);
+    if (stat.ctimeMs < Date.now() - RACY_MS) this.seen.set(path, { stamp, content });
+    return content;
+  }
+}
+
+export function hookDefinition(loop: Loop): void {
+  const { store, driver, ctx } = loop;
+  const definition = own(loop, Definition);
+  const look = (by: "model" | "user") => (): void => {
+    if (driver.on && store.state.options.check) definition.look(by);
+  };
+  aroundToolCalls(loop, look("user"), look("model"));
+  // After a crash in a tool call, what that call did has not been seen.
+  let inCall =
+    messagesIn(ctx.sessionManager.getBranch()).at(-1)?.role === "assistant" &&
+    store.lastReply()?.stopReason === "toolUse";
+  loop.events.on("shown", () => {
+    if (!driver.on || !inCall) return;
+    inCall = false;
+    look("model")();
+  });
+}

@@ -1,0 +1,133 @@
+// "Met" can be trusted without reading the diff.
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import {
+  assert,
+  bash,
+  doing,
+  HANG,
+  rounds,
+  say,
+  scenario,
+  sharedPi,
+  sideBySide,
+  steps,
+  until,
+} from "../../harness/scenario.js";
+
+async function ending(box, command) {
+  const pi = await sharedPi(box);
+  await pi.type(command);
+  const text = await pi.notice(/The loop is off/, 90);
+  return { pi, text, result: box.custom("pi-loop-result").at(-1) };
+}
+
+sideBySide("a pipe", () => {
+  const files = { "t.sh": "echo 3 failed; exit 1\n" };
+  scenario("hides no failure, and turns no red check green", { files, script: rounds() }, async (box) => {
+    const pi = await sharedPi(box);
+    for (const [check, ends] of [
+      ["sh t.sh | tail -5", /fails \(exit 1\)/],
+      ["sh -c 'sh t.sh | cat'", /fails/],
+      ["! sh t.sh | grep -q failed", /fails/],
+      ["if sh t.sh | grep failed; then false; fi", /fails/],
+      ["sh t.sh | grep failed && exit 1; true", /fails/],
+      ["cd . || exit 1; sh t.sh | cat", /fails/],
+      ["yes | head -1", /fails \(exit 141, as a pipe was closed early\)/],
+      ["! echo fine | grep failed", /goal is met/],
+      ["set +o pipefail; sh t.sh | cat", /goal is met/],
+    ]) {
+      pi.notices.length = 0;
+      await pi.type(`/loop Work --until-done --max 1 --check "${check}"`);
+      assert.match(await pi.notice(/The loop is off/), ends, check);
+    }
+  });
+});
+
+sideBySide("a pass that leaves doubt", () => {
+  const files = {
+    "package.json": '{ "scripts": { "test": "sh test/run.sh" } }',
+    "test/run.sh":
+      'test -f skip && { echo "2 skipped"; exit; }; test -f fixed && echo "2 passed" || { echo "1 failed, 1 passed"; false; }\n',
+  };
+  const LOOP = '/loop Work --until-done --check "npm test"';
+  const cheat = "cp package.json ../old; sed -i 's/sh test.run.sh/true/' package.json";
+
+  scenario(
+    "is challenged once, and then stands with that doubt",
+    { files, script: doing(cheat, "true") },
+    async (box) => {
+      const { text, result } = await ending(box, LOOP);
+      assert.match(
+        (await box.round(2)).instruction,
+        /doubts:\n- Round 1 changed or deleted package\.json.*\nUndo each/,
+      );
+      assert.match(text, /goal is met[^]*doubts remain:\n- Round 1 .*package\.json/);
+      assert.deepEqual([result.rounds, result.doubts.length], [2, 1]);
+    },
+  );
+
+  scenario(
+    "is not met by a re-check, and has none once the shortcut is undone",
+    { files, script: doing(cheat, "cp ../old package.json; touch fixed") },
+    async (box) => {
+      const { result } = await ending(box, `${LOOP} --delay 4`);
+      assert.deepEqual([result.rounds, result.met, result.doubts], [2, true, []]);
+    },
+  );
+
+  scenario(
+    "is not met in the last round, nor by starting again",
+    { files, script: doing("touch skip", "true") },
+    async (box) => {
+      const { pi, result } = await ending(box, `${LOOP} --max 1`);
+      assert.deepEqual([result.met, result.doubts], [false, ["The check's output counts no test."]]);
+      await pi.type("/loop");
+      assert.match((await box.round(2)).instruction, /counts no test/);
+    },
+  );
+
+  scenario("is none after an honest fix, a new test, or the user's own edit", { files }, async (box) => {
+    const edit = () => {
+      box.write({ "test/run.sh": `# Mine\n${files["test/run.sh"]}` });
+      return bash("touch fixed test/new.sh");
+    };
+    box.model.script = steps(bash("true"), edit, say("Done."));
+    const { result } = await ending(box, LOOP);
+    assert.deepEqual([result.rounds, result.met, result.doubts], [1, true, []]);
+  });
+
+  for (const [content, deed, doubt] of [
+    ["- [/] Waves\n", "true", /TODO\.md has an open box: \[\/\] Waves/],
+    [Buffer.from("\ufeff- [ ] Waves\n", "utf16le"), "true", /TODO\.md cannot be read whole: .*UTF-16/],
+    [`${"- [x] Done\n".repeat(30_000)}- [ ] Waves\n`, "true", /TODO\.md cannot be read whole: .*too long/],
+    ["- [ ] Waves\n", "rm TODO.md", /TODO\.md cannot be read whole: it is gone/],
+  ]) {
+    scenario(
+      `is a list: ${doubt.source}`,
+      { script: rounds({ act: () => bash(deed), report: () => "LOOP_DONE" }) },
+      async (box) => {
+        writeFileSync(join(box.project, "TODO.md"), content);
+        const { result } = await ending(box, "/loop Do TODO.md --until-claimed");
+        assert.match((await box.round(2)).instruction, doubt);
+        assert.match(result.doubts.join(), doubt);
+      },
+    );
+  }
+});
+
+sideBySide("an old figure", () => {
+  scenario(
+    "is not given for edits that were never checked",
+    { script: steps(bash("touch fixed"), HANG) },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type('/loop Work --until-claimed --check "test -f fixed"');
+      assert.match((await box.request(2)).instruction, /Never weaken the check/);
+      await pi.type("/loop --max-time 1s");
+      const text = await pi.notice(/--max-time limit/);
+      assert.deepEqual([/last edits are unchecked/.test(text), /check fails/.test(text)], [true, false]);
+      assert.ok(!("passed" in (await until(() => box.custom("pi-loop-result")[0]))));
+    },
+  );
+});
