@@ -96,6 +96,7 @@ export const OUTCOME = {
   tools: Count, // Calls that the model asked for.
   allFailed: Flag,
   compacted: Flag, // The context overflowed on the way.
+  tooLong: Type.Optional(Flag), // A reply stopped at the model's output limit.
 };
 /** What a round has done so far. One that is neither finished nor cut is taken up again. */
 export interface Outcome extends Fields<typeof OUTCOME> {
@@ -203,6 +204,8 @@ export interface Features {
   // What is said
   notes: NoteRows;
   instruction?(state: State, window?: number): InstructionParts;
+  /** Changes what the model sees while the loop is on. The cache holds only if each message is always changed alike. */
+  shape?: (messages: Message[], state: State) => Message[];
   status(loop: Loop, doing?: string): string | undefined;
   banner(loop: Loop, start: Start): string;
   report(loop: Loop, end: End): void;
@@ -361,6 +364,7 @@ export interface Round {
   entries: Pi.SessionEntry[]; // Its own: none of what was said after it was closed.
   asked: number; // Calls that the model asked for.
   reply: string;
+  tooLong?: boolean; // A reply stopped at the model's output limit.
   answered: boolean; // The model has replied to the latest try.
   finished: boolean; // It has fallen silent.
   broken?: "error" | "aborted";
@@ -406,6 +410,7 @@ function readReply(round: Round, message: Ai.AssistantMessage, full: boolean): v
     if (round.closed) return;
     const calls = message.content.filter((block) => block.type === "toolCall").length;
     round.asked += calls;
+    if (message.stopReason === "length") round.tooLong = true;
     round.broken = undefined;
     round.answered = true;
     round.reply = Ai.contentText(message.content);
@@ -451,6 +456,7 @@ function readOutcome(round: Round, cut?: Cut): Outcome {
     tools: round.asked,
     allFailed: results.length > 0 && results.every(({ isError }) => isError),
     compacted: round.overflows > 0,
+    tooLong: round.tooLong,
   };
 }
 
@@ -747,13 +753,17 @@ export const PLAIN_NOTES = {
     says: "Your context is small, and overflowed again and again. Read and print only a few lines at a time.",
     when: ({ cut }) => cut === "overflowing",
   },
+  tooLong: {
+    says: "A reply of the last round stopped at your output limit, and the rest was lost. Think less before you act, and write large files in smaller parts.",
+    when: ({ tooLong }) => tooLong,
+  },
   toolless: {
     says: "⚠ The last round made no tool call, so nothing in its reply was saved or run. Start this reply with a tool call.",
-    when: ({ cut, tools }) => !cut && tools === 0,
+    when: ({ cut, tools, tooLong }) => !cut && tools === 0 && !tooLong,
   },
   failed: {
     says: "✗ Every tool call of the last round failed. Find the cause first.",
-    when: ({ cut, allFailed }) => !cut && allFailed,
+    when: ({ cut, allFailed, tooLong }) => !cut && allFailed && !tooLong,
   },
   compacted: {
     says: "The context overflowed and was compacted. Pick up without redoing finished work.",
@@ -956,22 +966,74 @@ function supersede(messages: Message[]): Message[] {
   return kept;
 }
 
-/** Puts the goal into a summary that lacks it, and a long goal into its first instruction. */
-function supplyGoal(messages: Message[], log: Pick<Log, "goals" | "state">): Message[] {
-  const long = log.goals.some(({ text }) => text.length > SHORT_GOAL);
-  if (!long && log.state.goal.length <= SHORT_GOAL && !summaryIn(messages)) return messages;
+type Summary = Extract<Message, { role: "compactionSummary" }>;
+
+/** A summary holds the goal, unless the instruction that follows it does. */
+function summaryWith(goal: string, message: Summary, following?: Message): Summary {
+  const { summary } = message;
+  if (!summary.includes(goal)) return { ...message, summary: `${summary}\n\n## The goal, in full\n${goal}` };
+  const repeated = isInstruction(following) && following.details && !following.details.long;
+  if (!repeated || !summary.startsWith(GOAL_HEADING + goal)) return message;
+  return {
+    ...message,
+    summary: `${GOAL_HEADING}(see the next instruction)${summary.slice(GOAL_HEADING.length + goal.length)}`,
+  };
+}
+
+/** Each goal stands in full once: a long one in its first instruction, and one whose loop is over without the rules. */
+function supplyGoal(messages: Message[], log: Pick<Log, "goals" | "state">, on: boolean): Message[] {
+  const { startedAt } = log.state;
   let shown: string | undefined;
-  return messages.map((message) => {
-    if (message.role === "compactionSummary" && message.timestamp >= log.state.startedAt) {
-      shown = goalAt(log, message.timestamp);
-      if (message.summary.includes(shown)) return message;
-      return { ...message, summary: `${message.summary}\n\n## The goal, in full\n${shown}` };
+  return messages.map((message, i) => {
+    if (message.role === "compactionSummary") {
+      const goal = goalAt(log, message.timestamp);
+      const current = on && message.timestamp >= startedAt;
+      if (current || message.summary.includes(goal)) shown = goal;
+      return current
+        ? summaryWith(
+            goal,
+            message,
+            messages.slice(i + 1).find(({ role }) => role !== "system"),
+          )
+        : message;
     }
-    if (!isInstruction(message) || !message.details) return message;
+    if (!isInstruction(message)) return message;
     const before = shown;
     shown = goalAt(log, message.timestamp);
-    if (!message.details.long || shown === before) return message;
-    return { ...message, content: spelledOut(message.content, shown) };
+    if (shown === before) return message;
+    if (!message.details) return { ...message, content: `Work on this goal:\n${shown}` };
+    return message.details.long ? { ...message, content: spelledOut(message.content, shown) } : message;
+  });
+}
+
+/** A reply of Claude's has its thinking signed together with all that came before. `loopView` says how that was shaped. */
+type Signed = Ai.AssistantMessage & { loopView?: number };
+
+function isSigned(message: Message): message is Signed {
+  if (message.role !== "assistant" || !message.content.some(({ type }) => type === "thinking")) return false;
+  return (
+    message.api === "anthropic-messages" ||
+    (/claude/i.test(message.model) && !message.api.includes("responses"))
+  );
+}
+
+/** A figure for how a message has been rewritten. Their sum tells one view of a history from another. */
+function rewriting(message: Message, stored: Set<Message>): number {
+  return stored.has(message) ? 0 : (message.timestamp % 1e6) + JSON.stringify(message).length;
+}
+
+/** Claude refuses thinking whose history has changed since. What it thought under this very view stays. */
+function withoutStaleThinking(shaped: Message[], messages: Message[]): Message[] {
+  if (!shaped.some(isSigned)) return shaped;
+  const [stored, cutAt] = [new Set(messages), summaryIn(messages)?.timestamp ?? 0];
+  let view = 0;
+  return shaped.map((message) => {
+    const stale = isSigned(message) && ((message.loopView ?? 0) !== view || message.timestamp < cutAt);
+    const sent = stale
+      ? { ...message, content: message.content.filter(({ type }) => type !== "thinking") }
+      : message;
+    view += rewriting(sent, stored);
+    return sent;
   });
 }
 
@@ -1004,17 +1066,23 @@ function alternate(messages: Message[]): Message[] {
 }
 
 /**
- * What the model sees, given the loop's log while it is on. Each step depends only on what came
+ * What the model sees, while the loop is `on` or not. Each step depends only on what came
  * before a message, so a longer history begins like a shorter one and the provider's cache holds.
  */
-export function shapeContext(messages: Message[], log?: Pick<Log, "goals" | "state">): Message[] {
+export function shapeContext(
+  messages: Message[],
+  log: Pick<Log, "goals" | "state">,
+  on: boolean,
+  shape?: Features["shape"],
+): Message[] {
   const isOurs = (message: Message): boolean =>
     (message.role === "custom" && message.customType.startsWith("pi-loop-")) ||
     isOpener(message) ||
     (message.role === "compactionSummary" && message.summary.startsWith(GOAL_HEADING));
-  if (!log && !messages.some(isOurs)) return messages;
-  const shaped = supersede(retire(conversation(messages), log?.state.base ?? Infinity));
-  return alternate(log ? supplyGoal(shaped, log) : shaped);
+  if (!on && !messages.some(isOurs)) return messages;
+  const turns = supersede(retire(conversation(messages), on ? log.state.base : Infinity));
+  const shaped = alternate(supplyGoal(turns, log, on));
+  return withoutStaleThinking(on && shape ? shape(shaped, log.state) : shaped, messages);
 }
 
 // ── Store ───────────────────────────────────────────────────────────────────────────────────────
@@ -2075,7 +2143,7 @@ export const FILLER =
 /** "Finish it" is a goal, so that verb stands alone. */
 const VERBS: [Verb, string][] = [
   ["status", "status|stats"],
-  ["help", "help"],
+  ["help", "help(?: all)?"],
   ["off-now", `(?:${STOP_WORDS}|off now|shut ?down)${FILLER}`],
   ["off", `finish|soft-stop|(?:turn (?:it |the loop )?)?off${FILLER}`],
   ["pause", `pause${FILLER}`],
@@ -2207,18 +2275,34 @@ function beforeCompaction(
     if (noOverflow) return { cancel: true };
   }
   // The summary would otherwise carry the loop's rules past a stop.
-  preparation.messagesToSummarize = shapeContext(preparation.messagesToSummarize);
-  preparation.turnPrefixMessages = shapeContext(preparation.turnPrefixMessages);
+  preparation.messagesToSummarize = shapeContext(preparation.messagesToSummarize, store.log, false);
+  preparation.turnPrefixMessages = shapeContext(preparation.turnPrefixMessages, store.log, false);
   return {};
 }
 
+/** Shapes each request, and notes in a signed reply which view it answers. */
+function hookContext({ pi, store, driver, features }: Loop): void {
+  let request: { shaped: Message[]; messages: Message[] } | undefined;
+  pi.on("context_with_system", ({ messages }) => {
+    request = { messages, shaped: shapeContext(messages, store.log, driver.on, features.shape) };
+    return { messages: request.shaped };
+  });
+  pi.on("message_end", ({ message }) => {
+    if (message.role !== "assistant" || !request) return undefined;
+    const { shaped, messages } = request;
+    request = undefined;
+    if (!isSigned(message)) return undefined;
+    const stored = new Set(messages);
+    const loopView = shaped.reduce((sum, sent) => sum + rewriting(sent, stored), 0);
+    return loopView ? { message: { ...message, loopView } } : undefined;
+  });
+}
+
 function hookRuns(loop: Loop): void {
-  const { pi, ctx, driver, watch, store } = loop;
+  const { pi, ctx, driver, watch } = loop;
   pi.on("agent_start", () => driver.runStarted());
   pi.on("turn_start", () => driver.turnStarted());
-  pi.on("context_with_system", ({ messages }) => ({
-    messages: shapeContext(messages, driver.on ? store.log : undefined),
-  }));
+
   pi.on("after_provider_response", (event) => watch.responded(event));
   pi.on("provider_stream_event", ({ data }) => watch.rawEvent(data));
   pi.on("message_end", ({ message }) => onMessage(loop, message));
@@ -2265,6 +2349,7 @@ export function start(pi: Pi.ExtensionAPI, features: Features): Opener | undefin
     if (loop) return loop;
     const made = (loop = new Loop(pi, ctx, features));
     hookRuns(made);
+    hookContext(made);
     features.hooks?.(made);
     for (const warning of openingWarnings(made)) made.display.warn(warning);
     await restore(made, reason).catch((error: unknown) =>

@@ -12,6 +12,7 @@ import {
   type Step,
 } from "../index.ts";
 import { registerCommands, take } from "./command/dispatch.ts";
+import { startsAnew } from "./command/start.ts";
 import { hookInbox } from "./command/stop.ts";
 import { hookCost } from "./cost.ts";
 import { ENDINGS } from "./endings.ts";
@@ -26,8 +27,10 @@ import { wakeTime } from "./pace.ts";
 import { hookAddress } from "./remote/addresses.ts";
 import { hookMessages } from "./remote/messages.ts";
 import { hookAlarms } from "./report/alarms.ts";
+import { CHANGED_TASKS, forgetStart } from "./report/changed.ts";
 import { reportEnding } from "./report/ending.ts";
 import { hookLog, startNotice, statusNow } from "./report/live.ts";
+import { drawNotices } from "./report/notices.ts";
 import { drawResults } from "./report/transcript.ts";
 import { instructionParts } from "./rounds/instruction.ts";
 import { judgedRound, openedRound } from "./rounds/judge.ts";
@@ -39,20 +42,21 @@ import { giveBackIfOff, STAND_IN_TASKS } from "./stand-in.ts";
 import { recordFor, STORED } from "./stored.ts";
 import { dueTask, heldUp, hookTasks, type Task, Tasks } from "./tasks.ts";
 import { UNSTICK_TASKS } from "./unstick/ladder.ts";
-import { hookUnstick } from "./unstick/pressure.ts";
+import { hookUnstick, withoutTalk } from "./unstick/pressure.ts";
+import { hookCopies } from "./verify/copies.ts";
 import { hookDefinition } from "./verify/definition.ts";
 import { hookReviewer } from "./verify/reviewer.ts";
 import { hookUnchecked, VERIFY_TASKS } from "./verify/tasks.ts";
 import { hookWatch } from "./verify/watch.ts";
 import { hookWindow, isCramped } from "./window.ts";
 
-const TASKS = { ...STAND_IN_TASKS, ...VERIFY_TASKS, ...GIT_TASKS, ...UNSTICK_TASKS };
+const TASKS = { ...STAND_IN_TASKS, ...CHANGED_TASKS, ...VERIFY_TASKS, ...GIT_TASKS, ...UNSTICK_TASKS };
 type TaskName = keyof typeof TASKS;
 
 /** All work between two rounds, in its order. `next` takes the first task that is due, and then looks again. */
 const ORDER = {
   // As soon as a run is over, before anything else can touch the files.
-  afterRun: ["giveBack", "recover", "capture", "recount", "gather"],
+  afterRun: ["giveBack", "recover", "capture", "recount", "noteStart", "gather", "listChanged"],
   // For a round that is over, whatever comes after it. Then it is judged, and the loop ends or waits.
   afterRound: [
     "resume",
@@ -117,6 +121,7 @@ const HOOKS = [
   hookWatch,
   hookDefinition,
   hookUnchecked,
+  hookCopies,
   hookReviewer,
   hookAlarms,
   hookLog,
@@ -141,10 +146,12 @@ export const FEATURES: Features = {
 
   notes: NOTES,
   instruction: instructionParts,
+  shape: withoutTalk,
   status: statusNow,
   banner: startNotice,
   report(loop, end) {
     if (!loop.store.state.open) own(loop, WorkingTree).forget();
+    if (startsAnew(loop.store.state)) forgetStart(loop);
     reportEnding(loop, end);
   },
 
@@ -159,6 +166,7 @@ export default function piLoopPackage(pi: Pi.ExtensionAPI): void {
   if (!open) return;
   registerCommands(pi, open);
   drawResults(pi);
+  drawNotices(pi);
   pi.on("session_start", async ({ reason }, ctx) => {
     const loop = await open(ctx);
     if (reason === "startup") own(loop, Headless).piStarted();

@@ -16,6 +16,9 @@ export function answeredRounds(state: State): number {
   return state.iteration - state.base - (state.open ? 1 : 0);
 }
 
+export const isLastRound = ({ iteration, base, options }: State): boolean =>
+  iteration - base >= (options.max ?? Infinity);
+
 const USED = {
   max: answeredRounds,
   "max-cost": (_state, { cost = 0 }) => cost,

@@ -3,6 +3,7 @@ import { Type } from "typebox";
 import { FIELDS, formatOf, orNull, OUTCOME, type State } from "../index.ts";
 import { OPTION_ROWS } from "./command/options.ts";
 import { GIT_FIELDS, GIT_FINDINGS } from "./git/state.ts";
+import { CHANGED_FIELDS } from "./report/changed.ts";
 import { MORE_OUTCOME, ROUND_FIELDS, ROUND_FINDINGS, ROW } from "./rounds/state.ts";
 import { LOAN_FIELDS } from "./stand-in.ts";
 import { UNSTICK_FIELDS } from "./unstick/ladder.ts";
@@ -16,6 +17,7 @@ export const STORED = formatOf({
   ...FIELDS,
   ...ROUND_FIELDS,
   ...LOAN_FIELDS,
+  ...CHANGED_FIELDS,
   ...VERIFY_FIELDS,
   ...GIT_FIELDS,
   ...UNSTICK_FIELDS,

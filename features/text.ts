@@ -15,6 +15,8 @@ export function listed(paths: string[]): string {
   return oneLine([...new Set(paths)].join(", "), QUOTED);
 }
 
+export const quotedLines = (text: string): string => text.replace(/^/gm, "> ");
+
 export function quote(value: string | number | boolean): string {
   return `"${String(value).replace(/["\\]/g, "\\$&")}"`;
 }

@@ -23,7 +23,7 @@ import { STOP_VERBS } from "../remote/inbox.ts";
 import { tell } from "../remote/messages.ts";
 import { nameOthers } from "../remote/reach.ts";
 import { showStatus } from "../report/status.ts";
-import { complete, helpText, SUBCOMMAND_HELP } from "./help.ts";
+import { complete, fullHelp, SHORT_HELP, SUBCOMMAND_HELP } from "./help.ts";
 import { parseCommand, withGoal } from "./parse.ts";
 import { CommandQueue } from "./queue.ts";
 import { commandMeant, type Subcommand, SUBCOMMANDS, unknownCommand } from "./slips.ts";
@@ -71,7 +71,7 @@ export async function take(loop: Loop, text: string): Promise<boolean> {
 async function dispatch(loop: Loop, args: string, attached: string, signal: AbortSignal): Promise<void> {
   const { pi, display } = loop;
   const command = parseCommand(args);
-  if (command.verb === "help") return display.say(helpText());
+  if (command.verb === "help") return display.say(/\ball\b/i.test(args) ? fullHelp() : SHORT_HELP);
   if (command.verb === "status") return showStatus(loop);
   if (command.verb) return stopLoop(loop, command.verb);
   // After `--`, the user has said that it is a goal.

@@ -1,7 +1,7 @@
 // `/loop help`, and completion.
 import * as Tui from "@earendil-works/pi-tui";
 import { COMMANDS, joined } from "../../index.ts";
-import { OPTION_ROWS } from "./options.ts";
+import { type Group, type Option, OPTION_ROWS, type OptionName } from "./options.ts";
 import { OFFERED_VERBS, type Subcommand } from "./slips.ts";
 
 export const SUBCOMMAND_HELP: Record<Subcommand, { usage: string; description: string }> = {
@@ -11,17 +11,39 @@ export const SUBCOMMAND_HELP: Record<Subcommand, { usage: string; description: s
   "off-now": { usage: "", description: COMMANDS["loop-off-now"] },
 };
 
+/** The README has the same four. */
+export const SHORT_HELP = `Keep working
+  /loop Improve the test coverage --max-cost 5
+Fix until green
+  /loop Fix the failing tests --check "npm test" --until-done --max-cost 5
+Work through a list
+  /loop Do all of TODO.md --check "npm test" --until-claimed --max-cost 5
+Improve a figure
+  /loop Make it faster --check ./bench.sh --minimize time --keep-best
+    --patience 10 --max-cost 5
+
+/loop status     how it is going; /loop help all has every option
+/loop-off        stop after this round
+/loop-off-now    stop at once; Esc does not stop the loop`;
+
+const GROUPS = ["Limits", "Checking", "Scores", "Git", "Running", "Weak models"] as const satisfies Group[];
+
+function optionLine([name, { kind, help, default: usual }]: [OptionName, Option]): string {
+  return joined(" ", `  --${name} ${kind.placeholder}`.padEnd(25), help, usual && `(${kind.write(usual)})`);
+}
+
 /** The commands come last, and stopping last of all: a small screen shows only the end. */
-export function helpText(): string {
-  const options = OPTION_ROWS.map(([name, { kind, help, default: usual }]) =>
-    joined(" ", `  --${name} ${kind.placeholder}`.padEnd(25), help, usual && `(${kind.write(usual)})`),
-  );
+export function fullHelp(): string {
+  const groups = GROUPS.flatMap((title) => [
+    title,
+    ...OPTION_ROWS.filter(([, { group }]) => group === title).map(optionLine),
+  ]);
   const commands = Object.entries(SUBCOMMAND_HELP).map(
     ([name, { usage, description }]) => `/loop-${name} ${usage}`.padEnd(26) + description.toLowerCase(),
   );
-  return `${options.join("\n")}
+  return `${groups.join("\n")}
 D is 90s, 10m, 1h30m or 2d. The value off clears an option.
-Example: /loop Improve the test coverage --max-cost 5 --max-time 8h
+
 /loop <goal> [options]    work on the goal until stopped
 /loop [options]           the same, with the last goal
 /loop status              show how it is going

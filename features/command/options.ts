@@ -18,13 +18,15 @@ import {
   WORDS,
 } from "./kinds.ts";
 
-interface Option {
+export type Group = "Limits" | "Checking" | "Scores" | "Git" | "Running" | "Weak models";
+
+export interface Option {
+  group: Group;
   kind: Kind;
   help: string;
   default?: number;
   needs?: string[]; // One of these must be set too.
   not?: string[];
-  limit?: true;
   prose?: true; // The name is also a word that goals use, so in the middle of a goal it is text.
   family?: string; // An unknown option that starts with this was meant to be this one.
   elsewhere?: RegExp; // How other tools spell it.
@@ -39,10 +41,16 @@ const TIMES = /^-[mn][ =]?\d+(?!\S)|(?<!\S)-[mn][ =]?\d+$/;
 const CHECKED = { needs: ["check"], prose: true as const };
 
 export const OPTIONS = {
-  check: { kind: SHELL, help: "run before round 1 and after each round" },
-  "check-timeout": { kind: TIMEOUT, help: "time allowed for the check", default: 120 },
-  "until-done": { kind: SWITCH, help: "stop when the check passes, or on LOOP_DONE", family: "until" },
+  check: { group: "Checking", kind: SHELL, help: "run before round 1 and after each round" },
+  "check-timeout": { group: "Checking", kind: TIMEOUT, help: "time allowed for the check", default: 120 },
+  "until-done": {
+    group: "Checking",
+    kind: SWITCH,
+    help: "stop when the check passes, or on LOOP_DONE",
+    family: "until",
+  },
   "until-claimed": {
+    group: "Checking",
     kind: SWITCH,
     help: "stop on LOOP_DONE with a passing check",
     not: ["until-done"],
@@ -50,37 +58,60 @@ export const OPTIONS = {
     elsewhere: /(?<!\S)(?:--|[—–])completion[-_]?promise\b/i,
   },
   watch: {
+    group: "Checking",
     kind: SWITCH,
     help: "call the model only while the check fails",
     not: ["until-done", "until-claimed"],
     ...CHECKED,
   },
   review: {
+    group: "Checking",
     kind: MODEL,
     help: "have another model review the work",
     needs: ["check", "until-done", "until-claimed"],
   },
-  minimize: { kind: METRIC, help: "the score is NAME, and lower is better", not: ["maximize"], ...CHECKED },
-  maximize: { kind: METRIC, help: "the score is NAME, and higher is better", ...CHECKED },
-  noise: { kind: NOISE, help: "ignore smaller changes of the score", ...CHECKED },
-  patience: { kind: WHOLE, help: "stop after N rounds without a new best", needs: ["check"], limit: true },
+  minimize: {
+    group: "Scores",
+    kind: METRIC,
+    help: "the score is NAME, and lower is better",
+    not: ["maximize"],
+    ...CHECKED,
+  },
+  maximize: { group: "Scores", kind: METRIC, help: "the score is NAME, and higher is better", ...CHECKED },
+  noise: { group: "Scores", kind: NOISE, help: "ignore smaller changes of the score", ...CHECKED },
+  patience: {
+    group: "Limits",
+    kind: WHOLE,
+    help: "stop after N rounds without a new best",
+    needs: ["check"],
+  },
 
-  checkpoint: { kind: SWITCH, help: "keep every round in git, off your branch", prose: true },
-  "keep-best": { kind: SWITCH, help: "take back each round that is no better", ...CHECKED },
-  protect: { kind: WORDS, help: "undo what a round does to these paths", prose: true },
+  checkpoint: { group: "Git", kind: SWITCH, help: "keep every round in git, off your branch", prose: true },
+  "keep-best": { group: "Git", kind: SWITCH, help: "take back each round that is no better", ...CHECKED },
+  protect: { group: "Git", kind: WORDS, help: "undo what a round does to these paths", prose: true },
 
-  unstick: { kind: SWITCH, help: "detect a stuck model and intervene" },
-  "rescue-model": { kind: MODEL, help: "lend a stuck worker this model for a round", family: "rescue" },
-  prepare: { kind: SWITCH, help: "write GOAL.md and check.sh; do not loop" },
+  unstick: { group: "Weak models", kind: SWITCH, help: "detect a stuck model and intervene" },
+  "rescue-model": {
+    group: "Weak models",
+    kind: MODEL,
+    help: "lend a stuck worker this model for a round",
+    family: "rescue",
+  },
+  prepare: { group: "Running", kind: SWITCH, help: "write GOAL.md and check.sh; do not loop" },
 
-  max: { kind: WHOLE, help: "stop after N rounds", family: "max", elsewhere: TIMES, limit: true },
-  "max-cost": { kind: MONEY, help: "stop at this cost", limit: true },
-  "max-time": { kind: SPAN, help: "stop after this time", limit: true },
-  delay: { kind: PAUSE, help: "pause between rounds", elsewhere: EVERY },
-  file: { kind: PATH, help: "a specification for the model to read" },
-  model: { kind: MODEL, help: "switch to this model on starting" },
-  "step-timeout": { kind: TIMEOUT, help: "abort a call or request that hangs", default: 1800 },
-  fresh: { kind: SWITCH, help: "start each round from a short handover" },
+  max: { group: "Limits", kind: WHOLE, help: "stop after N rounds", family: "max", elsewhere: TIMES },
+  "max-cost": { group: "Limits", kind: MONEY, help: "stop at this cost" },
+  "max-time": { group: "Limits", kind: SPAN, help: "stop after this time" },
+  delay: { group: "Running", kind: PAUSE, help: "pause between rounds", elsewhere: EVERY },
+  file: { group: "Running", kind: PATH, help: "a specification for the model to read" },
+  model: { group: "Running", kind: MODEL, help: "switch to this model on starting" },
+  "step-timeout": {
+    group: "Running",
+    kind: TIMEOUT,
+    help: "abort a call or request that hangs",
+    default: 1800,
+  },
+  fresh: { group: "Weak models", kind: SWITCH, help: "start each round from a short handover" },
 } satisfies Record<string, Option>;
 
 export type OptionName = keyof typeof OPTIONS;
@@ -124,7 +155,7 @@ export function echoOptions(options: Options): string {
 // What the options imply
 
 export const hasLimit = (options: Options): boolean =>
-  OPTION_ROWS.some(([name, { limit }]) => limit && options[name]);
+  OPTION_ROWS.some(([name, { group }]) => group === "Limits" && options[name]);
 export const hasEnd = (options: Options): boolean =>
   Boolean(options["until-done"] || options["until-claimed"]);
 export const endsOnClaim = (options: Options): boolean =>

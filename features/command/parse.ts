@@ -186,7 +186,7 @@ function textAfterOptions(text: string, from: number): number | undefined {
 /** The limit, and any options after it, that a goal ends in. A `--` or a lone quote has hidden it from the scan. */
 function limitEndingGoal(goal: string): string | undefined {
   const flags = [...goal.matchAll(new RegExp(String.raw`(?<!\S)${DASHES}([a-z-]+)[\s=]+[\d$.]`, "gi"))];
-  const at = flags.findLast(([, name = ""]) => optionNamed(name.toLowerCase())?.limit)?.index;
+  const at = flags.findLast(([, name = ""]) => optionNamed(name.toLowerCase())?.group === "Limits")?.index;
   if (at === undefined) return undefined;
   const end = goal.slice(at);
   try {

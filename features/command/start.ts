@@ -39,13 +39,21 @@ import type { Command } from "./parse.ts";
 const LASTING: (keyof State)[] = ["loan", ...LASTING_RESULTS, ...LASTING_GIT_FIELDS];
 
 /** Only a loop that was off, and not paused, gets a new allowance. */
-const startsAnew = (state: State): boolean => state.phase === "off" && !isPaused(state);
+export const startsAnew = (state: State): boolean => state.phase === "off" && !isPaused(state);
 
 /** The state after an accepted `/loop`. */
 export function turnedOn(before: State, goal: string, options: Options, now: number): State {
   const carried = Object.fromEntries(LASTING.map((key) => [key, before[key]]));
   const kept = startsAnew(before) ? { ...begunAnew(before, INITIAL, now), ...carried } : before;
-  const state: State = { ...kept, phase: "running", wish: "", stoppedWhileDown: false, goal, options };
+  const state: State = {
+    ...kept,
+    phase: "running",
+    wish: "",
+    stoppedWhileDown: false,
+    changed: null,
+    goal,
+    options,
+  };
   if (goal !== before.goal && state.outcome) state.outcome = defined({ ...state.outcome, claim: undefined });
   return patched(state, resultsAfterCommand(state, before, NOTES));
 }

@@ -1,7 +1,7 @@
 // The chain: the loop's commits under refs/pi-loop.
-import { clip, joined, Loop, oneLine, type Part, type State } from "../../index.ts";
+import { joined, Loop, oneLine, type Part, type State } from "../../index.ts";
+import { bodyOf } from "../rounds/replies.ts";
 import { reportLine } from "../rounds/state.ts";
-import { LONGEST_REPORT } from "../text.ts";
 import { type Snapshot, toBytes } from "./entries.ts";
 import { gitBytes, LOOP_IDENTITY, Repository } from "./repository.ts";
 import { goesBack } from "./state.ts";
@@ -69,8 +69,8 @@ export function roundMessage(state: State, report: string): string {
     found.verdict && `Review: ${oneLine(found.verdict)}`,
     goesBack(state) ? "To be taken back" : fate,
   );
-  const subject = `Round ${iteration}: ${reportLine(state) || "(no report)"}`;
-  return joined("\n\n", subject, facts, clip(report.replaceAll("\0", "").trim(), LONGEST_REPORT));
+  const subject = reportLine(state) || "(no report)";
+  return joined("\n\n", `Round ${iteration}: ${subject}`, facts, bodyOf(report, subject));
 }
 
 /** For the reviewer. */

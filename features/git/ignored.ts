@@ -113,6 +113,19 @@ export function piFiles(
   return (path) => tests.some((test) => test(path));
 }
 
+const OWN_OUTPUT = [1, 2].flatMap((descriptor) => {
+  try {
+    return fs.fstatSync(descriptor);
+  } catch {
+    return [];
+  }
+});
+
+/** Whether this process writes its output to the file, as with `pi -p … >loop.log`. */
+export function isOwnOutput({ dev, ino }: fs.Stats): boolean {
+  return OWN_OUTPUT.some((output) => output.ino === ino && output.dev === dev && output.isFile());
+}
+
 export function whyUncovered(path: fs.PathLike, stat: fs.Stats, tracked: boolean): string | undefined {
   if (stat.isSymbolicLink()) return undefined;
   if (!stat.isFile()) return UNCOVERED.unreadable;

@@ -1,6 +1,6 @@
 // Saves, guards and takes back the files of the open round.
 import { isOver, joined, Loop, type State } from "../../index.ts";
-import { sayAndDraw } from "../report/notices.ts";
+import { announce } from "../report/notices.ts";
 import { type Findings, type Patch, patched } from "../rounds/state.ts";
 import { reportOf } from "../rounds/work.ts";
 import { listed, splitWords } from "../text.ts";
@@ -321,7 +321,7 @@ export class RoundFiles {
         `${users} was there before the loop, and is untracked. To exempt such a file, add it to .git/info/exclude.`,
       this.patch.found.strayed && "HEAD or the index still holds that work. The model is told so.",
     );
-    await sayAndDraw(this.loop, text);
+    announce(this.loop, text);
   }
 
   /** Another repository is named once it has changed; any other path at once. */

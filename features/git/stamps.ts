@@ -7,15 +7,20 @@ import * as Pi from "@earendil-works/pi-coding-agent";
 import { statOf } from "../../index.ts";
 import { peek, PROGRESS_FILE } from "../files.ts";
 import { fieldsOf, fromBytes, toBytes } from "./entries.ts";
-import { piFiles, REBUILT } from "./ignored.ts";
+import { isOwnOutput, piFiles, REBUILT } from "./ignored.ts";
 import { runGit } from "./repository.ts";
 import { FILES_PER_TICK } from "./scan.ts";
 
 const FILES_WITHOUT_GIT = 20_000;
-const HASHED_BYTES = 262_144;
+/** Bytes that are read of one file, and in one look at all. */
+const HASHED_BYTES = { each: 262_144, all: 200_000_000 };
 
-/** For each file of the project: its size and times, and a hash that stands while they do. */
-export type Stamps = Map<string, { stamp: string; content: string }>;
+/** A file's size and times, and a hash that stands while they do. A large file has the former twice. */
+export interface Stamp {
+  stamp: string;
+  content: string;
+}
+export type Stamps = Map<string, Stamp>;
 
 /** All that git does not ignore, but for the progress file and Pi's own. */
 export async function projectFiles(ctx: Pi.ExtensionContext): Promise<string[]> {
@@ -30,17 +35,20 @@ export async function projectFiles(ctx: Pi.ExtensionContext): Promise<string[]> 
 export async function stampFiles(ctx: Pi.ExtensionContext, known?: Stamps): Promise<Stamps> {
   const { cwd } = ctx;
   const result: Stamps = new Map();
+  let left = HASHED_BYTES.all;
   for (const [i, name] of (await projectFiles(ctx)).entries()) {
     if (i % FILES_PER_TICK === 0) await nextTick();
     const stat = statOf(join(cwd, name));
-    if (!stat?.isFile()) continue;
+    if (!stat?.isFile() || isOwnOutput(stat)) continue;
     const stamp = `${stat.size} ${stat.mtimeMs} ${stat.ctimeMs}`;
     const before = known?.get(name);
     const read = (): string => hash("sha1", peek(join(cwd, name), "start", stat.size)) + stat.mode;
-    result.set(
-      name,
-      before?.stamp === stamp ? before : { stamp, content: stat.size > HASHED_BYTES ? stamp : read() },
-    );
+    if (before?.stamp === stamp) result.set(name, before);
+    else
+      result.set(name, {
+        stamp,
+        content: stat.size <= HASHED_BYTES.each && (left -= stat.size) > 0 ? read() : stamp,
+      });
   }
   return result;
 }

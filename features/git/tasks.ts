@@ -30,6 +30,11 @@ function hasBeenChecked({ checkIn, found }: State, { since, calm }: Moment): boo
   return checkIn >= Math.max(since, 1) && (found.passed !== undefined || checkIn !== calm);
 }
 
+export /** A round that repeats its calls may still get work done, so the brake has the files looked at first. */
+function looksAtFiles({ options, idle, toolless, needs }: State): boolean {
+  return countsFiles(options) || (idle > 0 && toolless === 0 && !needs);
+}
+
 export const GIT_TASKS = {
   recover: {
     due: ({ options, firstCommit, bestCommit, recoveredIn }, { since }) =>
@@ -54,8 +59,9 @@ export const GIT_TASKS = {
     run: onFiles((files) => files.resume(true), seen),
   },
   countFiles: {
-    due: ({ options, tree, found }, { hurried }) =>
-      found.files === undefined && (tree || (countsFiles(options) && !hurried && !found.counted)),
+    due: (state, { hurried }) =>
+      state.found.files === undefined &&
+      (state.tree || (looksAtFiles(state) && !hurried && !state.found.counted)),
     async run(loop, state) {
       const patch = await own(loop, WorkingTree).countFiles(state);
       return { ...patch, found: { ...patch.found, counted: true } };
@@ -85,8 +91,8 @@ export const GIT_TASKS = {
     ),
   },
   begin: {
-    due: ({ options, tree, begunIn, checkIn }, { calm }) =>
-      (tree || countsFiles(options)) && (begunIn !== calm || checkIn),
+    due: (state, { calm }) =>
+      (state.tree || looksAtFiles(state)) && (state.begunIn !== calm || state.checkIn),
     run: async (loop, state, { calm }) => ({
       ...(await own(loop, WorkingTree).begin(state)),
       begunIn: calm,

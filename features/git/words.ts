@@ -58,7 +58,7 @@ export function gitAdvice({ options, lostIn, iteration, best }: State): Part {
     "\n\n",
     options.protect && `Do not change these paths: ${options.protect}`,
     checkpoints(options) &&
-      "Open your report with one line on what you changed: it becomes a commit's subject.",
+      "Make one coherent change, then end your turn: each round becomes a commit. Open your report with one line on what you changed, for its subject.",
     options["keep-best"] &&
       `Make one attempt, then end your turn, even if the goal says never to stop: only then does the loop measure it. A round that ${loses} is taken back.`,
     lostIn > 0 &&

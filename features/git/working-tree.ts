@@ -36,7 +36,7 @@ export class WorkingTree extends LoopPart {
   async begin(state: State): Promise<Patch> {
     const { options, open } = state;
     const stamps = !checkpoints(options) || handsOver(options);
-    if (stamps) this.seen = await stampFiles(this.loop.ctx, this.seen);
+    if (stamps) await this.stamps();
     if (!open) this.before = stamps ? this.seen : undefined;
     return checkpoints(options) ? this.perform(state, (files) => files.begin()) : { tree: null };
   }
@@ -45,7 +45,8 @@ export class WorkingTree extends LoopPart {
     if (state.tree) return this.perform(state, (files) => files.countFiles());
     const { before } = this;
     if (!before) return {};
-    const now = (this.seen = await stampFiles(this.loop.ctx, this.seen));
+    const now = await this.stamps();
+    this.before = undefined;
     const paths = changedBetween(before, now);
     const deleted = paths.filter((path) => !now.has(path));
     return { found: filesFound(paths, deleted, changedBetween(before, now, "stamp")) };
@@ -53,8 +54,12 @@ export class WorkingTree extends LoopPart {
 
   async haveMoved(): Promise<boolean> {
     const { seen } = this;
-    this.seen = await stampFiles(this.loop.ctx, seen);
-    return !seen || changedBetween(seen, this.seen).length > 0;
+    const now = await this.stamps();
+    return !seen || changedBetween(seen, now).length > 0;
+  }
+
+  async stamps(): Promise<Stamps> {
+    return (this.seen = await stampFiles(this.loop.ctx, this.seen));
   }
 
   forget(): void {

@@ -35,13 +35,14 @@ class Alarms extends LoopPart {
     callUser(this.loop, "dialog", text);
   }
 
-  private ofPlateau({ failingFor, setbacks, options }: State): void {
+  private ofPlateau({ failingFor, setbacks, options, notes }: State): void {
+    const ways = notes.includes("oldFailure") ? "few ways" : "way";
     const { display } = this.loop;
     if (display.isNews("failure", failingFor >= PLATEAU && !options.patience)) {
       callUser(
         this.loop,
         "plateau",
-        `The check has failed in the same way for ${failingFor} rounds. ${GOES_ON}`,
+        `The check has failed in the same ${ways} for ${failingFor} rounds. ${GOES_ON}`,
       );
     }
     if (display.isNews("setbacks", setbacks >= PLATEAU && !options.patience)) {

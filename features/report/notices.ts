@@ -1,5 +1,6 @@
 // The ways to tell the user something besides a plain notice, and the room that there is for it.
-import { setTimeout as sleep } from "node:timers/promises";
+import { stripVTControlCharacters } from "node:util";
+import * as Pi from "@earendil-works/pi-coding-agent";
 import * as Tui from "@earendil-works/pi-tui";
 import { isDisposed, Loop, oneLine } from "../../index.ts";
 import { SCREEN_WIDTH } from "../text.ts";
@@ -7,7 +8,9 @@ import { SCREEN_WIDTH } from "../text.ts";
 /** Lines of the screen that Pi itself takes. */
 const PI_LINES = 8;
 const NARROWEST = 40;
-const DRAW_MS = 50;
+const NOTICE_ENTRY = "pi-loop-notice";
+
+type NoticeLevel = "info" | "warning";
 
 /** The room for a notice. A log has no height. */
 export interface Screen {
@@ -31,10 +34,21 @@ export function withGist(text: string, gist: string, screen: Screen): string {
   return fits(text, screen) ? text : `${text}\n\n${gist}`;
 }
 
-/** The terminal UI gives every notice that it has yet to draw the text of the latest. */
-export async function sayAndDraw({ ctx, display }: Loop, text: string): Promise<void> {
-  display.say(text);
-  if (!isDisposed(ctx) && ctx.mode === "tui") await sleep(DRAW_MS);
+/** For what must stay on the screen. The terminal UI replaces one notice by the next, and keeps none over a restart. */
+export function announce({ ctx, store, display }: Loop, text: string, level: NoticeLevel = "info"): void {
+  if (isDisposed(ctx)) return;
+  store.append(NOTICE_ENTRY, { text, level });
+  if (ctx.mode !== "tui" || store.fault) display.say(text, level);
+}
+
+export function drawNotices(pi: Pi.ExtensionAPI): void {
+  pi.registerEntryRenderer<{ text?: string; level?: NoticeLevel }>(
+    NOTICE_ENTRY,
+    ({ data }, _options, theme) => {
+      const text = stripVTControlCharacters(String(data?.text ?? ""));
+      return new Tui.Text(theme.fg(data?.level === "warning" ? "warning" : "muted", text), 1, 0);
+    },
+  );
 }
 
 /** Headless, progress is a log. The terminal UI has the status line instead. */
@@ -43,14 +57,10 @@ export function logLine({ ctx, display }: Loop, text: string): void {
 }
 
 /** A notice, an event for other extensions, and a desktop notification. */
-export function callUser(
-  { pi, ctx, display }: Loop,
-  reason: string,
-  text: string,
-  level: "info" | "warning" = "warning",
-): void {
+export function callUser(loop: Loop, reason: string, text: string, level: NoticeLevel = "warning"): void {
+  const { pi, ctx } = loop;
   if (isDisposed(ctx)) return;
-  display.say(text, level);
+  announce(loop, text, level);
   pi.events.emit("pi-loop:attention", { reason, text });
   if (ctx.mode === "tui") process.stdout.write(notification(oneLine(text.split("\n")[0] ?? "")));
 }

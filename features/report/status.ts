@@ -17,6 +17,7 @@ import { gitCommands } from "../git/words.ts";
 import { costSoFar, usedSoFar } from "../limits.ts";
 import { standingOf } from "../remote/addresses.ts";
 import { addressee } from "../remote/reach.ts";
+import { remarksText } from "../rounds/remarks.ts";
 import { isPaused } from "../rounds/state.ts";
 import { clockTime, roughly } from "../text.ts";
 import { checkFacts } from "../verify/report.ts";
@@ -61,6 +62,7 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
     ...checkFacts(state, totals),
     "Best commit": state.bestCommit.slice(0, 10),
     Interventions: joined(", ", ...interventions) || "none",
+    "Blocked by": state.needs,
     "Last stop": state.stopped && ENDINGS[state.stopped]?.says,
   };
   const lines = Object.entries(facts).flatMap(([name, value]) =>
@@ -73,6 +75,7 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
     lines.join("\n"),
     roundsTable(state, log.rows, screen.width, now),
     gitCommands(state),
+    remarksText(totals.remarks),
   );
   const reason = !runner && state.phase === "off" && !isPaused(state) && facts["Last stop"];
   return withGist(

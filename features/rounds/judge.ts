@@ -3,13 +3,19 @@ import { booked, defined, notesAfter, opened, type Outcome, type State } from ".
 import { judgeFiles } from "../git/state.ts";
 import { climbLadder } from "../unstick/ladder.ts";
 import { pressureAfterError } from "../unstick/pressure.ts";
+import { judgeCopies } from "../verify/copies.ts";
 import { judgeResults } from "../verify/ranking.ts";
 import { NOTES } from "./notes.ts";
 import { didNothingNew, progressOf } from "./progress.ts";
 import { patched, reportLine, type Row } from "./state.ts";
 
 export function openedRound(before: State): State {
-  const state = { ...opened(before), found: {}, tree: before.tree && { start: before.tree.start } };
+  const state = {
+    ...opened(before),
+    found: {},
+    changed: null,
+    tree: before.tree && { start: before.tree.start },
+  };
   return patched(state, pressureAfterError(state));
 }
 
@@ -26,15 +32,15 @@ export function judgedRound(before: State, now: number): State {
     row,
     toolless: outcome.tools === 0 ? before.toolless + 1 : 0,
     idle: idle && !progress.gained && !progress.satisfied ? before.idle + 1 : 0,
-    needs: outcome.needs ?? "",
-    productive: before.productive + (row.files || progress.gained ? 1 : 0),
+    needs: outcome.needs ?? (outcome.cut === "stopped" ? before.needs : ""),
+    productive: before.productive + ((row.files && !progress.undone) || progress.gained ? 1 : 0),
   };
-  const state = [judgeResults, judgeFiles, climbLadder].reduce(
+  const state = [judgeResults, judgeCopies, judgeFiles, climbLadder].reduce(
     (soFar, judge) => patched(soFar, judge(before, soFar, progress)),
     plain,
   );
   const notes = notesAfter({ ...outcome, ...found }, state, NOTES);
-  const wipe = Boolean(options.fresh) || notes.some((note) => NOTES[note].afterHandover);
+  const wipe = state.wipe || Boolean(options.fresh) || notes.some((note) => NOTES[note].afterHandover);
   return notes.flatMap((note) => NOTES[note].counts ?? []).reduce(counted, { ...state, notes, wipe });
 }
 

@@ -1,7 +1,9 @@
 // What the package keeps count of as it reads a session: rounds, cost, and the user's messages.
+import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { emptyLog, type Format, isHandover, type Log, type Message, type State } from "../../index.ts";
 import { ESTIMATE } from "../cost.ts";
+import { type Remark, remarksIn } from "./remarks.ts";
 import type { Row } from "./state.ts";
 import { costOf, typedByUser } from "./work.ts";
 
@@ -16,6 +18,7 @@ export interface Totals {
   handovers: number;
   endedAt: number; // When it ended, or was last seen at work.
   rows: Row[];
+  remarks: Remark[]; // Each once.
   scores: number[]; // A figure for each measurement, if a feature makes any.
 }
 
@@ -37,7 +40,7 @@ declare module "../../index.ts" {
 }
 
 function noTotals(): Totals {
-  return { cost: 0, errors: 0, compactions: 0, handovers: 0, endedAt: 0, rows: [], scores: [] };
+  return { cost: 0, errors: 0, compactions: 0, handovers: 0, endedAt: 0, rows: [], remarks: [], scores: [] };
 }
 
 export function emptyLedger(format: Format): Log {
@@ -50,7 +53,7 @@ export function foldLedger(log: Log, entry: Pi.SessionEntry, change?: Partial<St
   if (change?.goal) log.beforeGoal = { id: entry.id, round: open ? undefined : iteration };
   if (change) foldChange(log, change, Date.parse(entry.timestamp));
   if (entry.type === "message") foldMessage(log, entry.message);
-  if (log.state.phase !== "off") foldTotals(log.totals, entry);
+  if (log.state.phase !== "off") foldTotals(log, entry);
   log.earlier = log.state;
 }
 
@@ -75,11 +78,20 @@ function foldMessage(log: Log, message: Message): void {
   log.said = [...log.said, { text, round: log.state.iteration, at: message.timestamp }].slice(-KEPT_MESSAGES);
 }
 
-function foldTotals(totals: Totals, entry: Pi.SessionEntry): void {
+function foldTotals({ totals, state }: Log, entry: Pi.SessionEntry): void {
   totals.cost += costOf(entry);
   if (entry.type === "usage" && entry.kind === ESTIMATE) totals.estimated = true;
   if (entry.type === "compaction") totals[isHandover(entry) ? "handovers" : "compactions"]++;
   if (entry.type !== "message") return;
   totals.endedAt = Date.parse(entry.timestamp);
-  if (entry.message.role === "assistant" && entry.message.stopReason === "error") totals.errors++;
+  if (entry.message.role !== "assistant") return;
+  const { stopReason, content } = entry.message;
+  if (stopReason === "error") totals.errors++;
+  // The last line of a reply that broke off may be only a beginning.
+  const whole = stopReason !== "error" && stopReason !== "aborted";
+  const reply = Ai.contentText(content);
+  for (const text of remarksIn(whole ? reply : reply.slice(0, reply.lastIndexOf("\n") + 1))) {
+    if (!totals.remarks.some((remark) => remark.text === text))
+      totals.remarks.push({ round: state.iteration, text });
+  }
 }

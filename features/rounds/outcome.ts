@@ -7,8 +7,9 @@ import { blockIn, headline } from "./replies.ts";
 import { workOf } from "./sameness.ts";
 import { workIn } from "./work.ts";
 
-/** A round is compared with this many before it. */
-const COMPARED_ROUNDS = 5;
+/** With how many rounds before it a round's calls and its reply are compared, and how many calls each remembers. */
+const COMPARED = { calls: 20, replies: 5 };
+const REMEMBERED_CALLS = 50;
 
 export function readMore(round: Round, { log, cut, rounds }: Background): Partial<Outcome> {
   const { goal, options, base } = log.state;
@@ -17,9 +18,10 @@ export function readMore(round: Round, { log, cut, rounds }: Background): Partia
   // A claim is about the goal that the round was sent with.
   const lastWords = round.finished && !cut && goalAt(log, round.sentAt) === goal ? round.reply : "";
   const claim = claimIn(lastWords);
-  const earlier = unsticks(options) ? rounds(COMPARED_ROUNDS + 1) : [];
+  const earlier = unsticks(options) ? rounds(COMPARED.replies + 1) : [];
   const isCopied = ({ number, reply }: Round): boolean =>
     number > base && number < round.number && isNearCopy(round.reply, reply);
+  const lately = log.totals.rows.slice(-COMPARED.calls);
   return {
     claim,
     needs: claim === "blocked" ? blockIn(lastWords) : undefined,
@@ -27,8 +29,8 @@ export function readMore(round: Round, { log, cut, rounds }: Background): Partia
     cost: Number(cost.toFixed(6)),
     edited: new Set(edited).size,
     report: headline(report),
-    work,
-    repeated: calls.length > 0 && log.totals.rows.slice(-COMPARED_ROUNDS).some((row) => row.work === work),
+    work: work.slice(-REMEMBERED_CALLS).join(" "),
+    repeated: calls.length > 0 && work.every((call) => lately.some((row) => row.work.includes(call))),
     copied: earlier.some(isCopied) || undefined,
   };
 }

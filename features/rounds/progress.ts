@@ -19,11 +19,12 @@ export function progressOf({ options, found, tree, setbacks }: State): Progress 
     satisfied: Boolean(options.watch && found.passed),
     pending: tree !== null,
     undone,
-    stalled: Boolean(found.sameFailure && found.files) || (undone && setbacks + 1 >= PLATEAU),
+    stalled:
+      Boolean((found.sameFailure || found.oldFailure) && found.files) || (undone && setbacks + 1 >= PLATEAU),
   };
 }
 
-/** The round made the calls of a recent one, with the same results, and left no change behind. */
+/** All calls and results of the round have been seen lately, and left no change behind. */
 export function didNothingNew({ outcome, found }: State, { undone }: Progress): boolean {
   return Boolean(outcome?.repeated && (!found.files || undone));
 }

@@ -1,6 +1,6 @@
 // Reads a reply's own words: its markers, and the line that says what was done.
-import { LINE, LONGEST_GOAL, oneLine } from "../../index.ts";
-import { SUBJECT } from "../text.ts";
+import { clip, LINE, LONGEST_GOAL, oneLine } from "../../index.ts";
+import { LONGEST_REPORT, SUBJECT } from "../text.ts";
 
 const BLOCKED = /^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_]{0,3}LOOP_BLOCKED(?!_?[^\W_])(.*)/;
 const DENIAL = /^\W*(?:no|none|false|n\/a|not (?:blocked|yet|any ?more))(?:\W*$|[,.])/i;
@@ -57,8 +57,36 @@ export function saysSomething(line: string): boolean {
 
 /** The first line of a reply that says what was done, without its markup. */
 export function headline(reply: string): string {
-  const lines = proseLines(reply.slice(0, LONGEST_GOAL))
-    .filter((line) => !/^\s*(?:```|~~~|<think|\|)/.test(line))
-    .map((line) => line.slice(0, LINE).replace(/^\s*(?:(?:#+|[-*+•>]|\d+[.)])\s+)*|\*\*/g, ""));
+  const lines = ownWords(reply).map(withoutMarkup);
   return oneLine(lines.find(saysSomething) ?? lines[0] ?? "", SUBJECT);
+}
+
+const withoutMarkup = (line: string): string =>
+  line.slice(0, LONGEST_REPORT).replace(/^\s*(?:(?:#+|[-*+•>]|\d+[.)])\s+)*|\*\*/g, "");
+
+const ANY_MARKER = /[*_`]{0,3}(?:LOOP_(?:DONE|BLOCKED|NOTE)|<promise> *COMPLETE *<\/promise>)[*_`:.]{0,5} ?/g;
+
+/** Those lines without code, tables and markers. */
+export function ownWords(reply: string): string[] {
+  return proseLines(reply.slice(0, LONGEST_GOAL))
+    .filter((line) => !/^\s*(?:```|~~~|<think|\|)/.test(line))
+    .map((line) => line.replace(ANY_MARKER, ""))
+    .filter((line) => withoutMarkup(line).trim());
+}
+
+/** A report as a commit's body: without markers, and without what the subject says. */
+export function bodyOf(report: string, subject: string): string {
+  const start = subject.replace(/…$/, "");
+  const lines = report.replaceAll("\0", "").replace(ANY_MARKER, "").split("\n");
+  const texts = lines.map((line) => oneLine(withoutMarkup(line), LONGEST_REPORT));
+  const at = texts.findIndex((text) => (start === subject ? text === subject : text.startsWith(start)));
+  const rest = texts[at]?.slice(start.length);
+  const body = at < 0 ? lines : lines.with(at, rest ? `…${rest}` : "");
+  return clip(
+    body
+      .join("\n")
+      .replace(/\n{3,}/g, "\n\n")
+      .trim(),
+    LONGEST_REPORT,
+  );
 }

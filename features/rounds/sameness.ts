@@ -28,7 +28,7 @@ export function gistOf(output: string): string {
   return shortHash(lines.toSorted().join("\n"));
 }
 
-const shortHash = (text: string): string => hash("sha1", text).slice(0, 12);
+const shortHash = (text: string): string => hash("sha1", text).slice(0, 10);
 
 function fingerprint({ name, args, result }: Call): string {
   const gists = result.map((block) => (block.type === "text" ? gistOf(block.text) : block.data));
@@ -42,9 +42,10 @@ function keepsProgress({ args }: Call): boolean {
   return isProgress(writer.exec(String(args.command))?.[1] ?? "");
 }
 
-export function workOf(calls: Call[], skipProgress: boolean): string {
+/** The fingerprints of a round's calls. */
+export function workOf(calls: Call[], skipProgress: boolean): string[] {
   const others = skipProgress ? calls.filter((call) => !keepsProgress(call)) : [];
-  return shortHash((others.length > 0 ? others : calls).map(fingerprint).join());
+  return [...new Set((others.length > 0 ? others : calls).map(fingerprint))];
 }
 
 /** The most calls that make a short cycle. */

@@ -11,8 +11,8 @@ export const MORE_OUTCOME = {
   cost: Real,
   edited: Count, // Files that Pi's own edit tools wrote: all that is known without asking the working tree.
   report: Text, // The line of the last reply that says what was done.
-  work: Text, // A hash of the calls and results.
-  repeated: Flag, // A recent round had that hash too.
+  work: Text, // A hash of each call and its result.
+  repeated: Flag, // Recent rounds had all of those too.
   copied: Flag, // A recent round had a reply like this one.
 };
 

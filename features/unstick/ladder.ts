@@ -1,13 +1,14 @@
 // --unstick: which rounds are stuck, and what each further one brings.
 import * as Ai from "@earendil-works/pi-ai";
-import { Count, doubled, Flag, IDLE_ROUNDS, type NoteRow, type Outcome, type State } from "../../index.ts";
+import { Count, doubled, Flag, IDLE_ROUNDS, type NoteRow, type State } from "../../index.ts";
 import { unsticks } from "../command/options.ts";
 import { PROGRESS_FILE } from "../files.ts";
 import { own } from "../own.ts";
 import { didNothingNew, type Progress } from "../rounds/progress.ts";
-import type { Findings, Patch } from "../rounds/state.ts";
+import type { Patch } from "../rounds/state.ts";
 import { StandIn } from "../stand-in.ts";
 import type { Task } from "../tasks.ts";
+import { isCopy } from "../verify/copies.ts";
 
 const LADDER = { first: 2, most: 60 };
 const RUNG = { rescue: 3, handover: 5 };
@@ -49,11 +50,6 @@ export function climbLadder(before: State, booked: State, progress: Progress): P
     stuck,
     penaltyUntil: givesStrategy(stuck) ? before.iteration + PENALTY.rounds : before.penaltyUntil,
   };
-}
-
-/** The round wrote code that has failed before. While that stays in view, the model will write it again. */
-function isCopy({ passed, touched, repeated, edited }: Outcome & Findings): boolean {
-  return passed === false && Boolean(touched || (repeated && edited));
 }
 
 function givesStrategy(stuck: number): boolean {

@@ -35,7 +35,8 @@ async function repeatsCall(loop: Loop): Promise<boolean> {
 }
 
 /** A weak model copies its own replies, so it is not shown those that were a whole round without a tool call. */
-function withoutTalk(messages: Message[]): Message[] {
+export function withoutTalk(messages: Message[], { options }: State): Message[] {
+  if (!unsticks(options)) return messages;
   return messages.map((message, i) => {
     if (message.role !== "assistant" || !isInstruction(messages[i - 1])) return message;
     return message.content.some(({ type }) => type === "toolCall")
@@ -85,9 +86,6 @@ export function hookUnstick(loop: Loop): void {
   const { pi, driver, store } = loop;
   const watched = (): boolean => driver.mode.is === "round" && unsticks(store.state.options);
 
-  pi.on("context_with_system", ({ messages }) =>
-    driver.on && unsticks(store.state.options) ? { messages: withoutTalk(messages) } : undefined,
-  );
   pi.on("before_provider_request", ({ payload }) => pressed(loop, payload as Payload));
   pi.on("message_update", ({ assistantMessageEvent: event }) => {
     if (watched() && own(loop, Repetition).isDegenerate(event)) driver.cut("degenerate", true);

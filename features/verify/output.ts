@@ -11,10 +11,14 @@ const HELD_CHARS = 50_000;
 /** Lines that the user is shown. */
 export const SHOWN_LINES = 10;
 
-const FAILURE =
+const COMPLAINT =
   /(?:FAIL(?:ED|URES?)?|ERROR|not ok|panic(?:ked)?|[Aa]ssert(?:ion)?|[Ee]xpected|fail(?:ed|ing))\b|(?:Error|Exception):|error[:[ ]|[✕✖✗×●]/;
 
-const SUCCESS = /[✓✔√]|\bPASS|^\s*ok\b|\bok$/;
+const CRASH =
+  /Segmentation fault|core dumped|Bus error|Illegal instruction|Traceback|\b(?:Aborted|Killed|[Ff]atal|FATAL|SIG(?:SEGV|ABRT|BUS|ILL|FPE|KILL))\b|Sanitizer|[Ss]tack overflow|[Oo]ut of memory/;
+const FAILURE = new RegExp(`${COMPLAINT.source}|${CRASH.source}`);
+/** Only where a runner puts its verdict: at the start of a line, or after the name of a test. */
+const SUCCESS = /^[\s[\-=#]{0,40}(?:[✓✔√]|(?:PASS(?:ED)?|ok)(?![\w'"]))|\.\.\. ok$|^\S+::\S+ PASSED\b/;
 
 /**
  * The lines nearest to a failure or to the end, as many as fit. Each repeat of a failure's word counts

@@ -58,6 +58,7 @@ export function afterCheck(state: State, result: CheckResult, at: number, ms: nu
     output,
     unit: result.unit ?? state.unit,
     lastFailure: result.failure ?? "",
+    failures: passed ? [] : recentFailures(state),
     unchecked: "" as const,
     tests: result.tests ?? null,
     testsAtStart: state.baseline ? state.testsAtStart : (result.tests ?? null),
@@ -91,6 +92,14 @@ export function afterCheck(state: State, result: CheckResult, at: number, ms: nu
   return { ...outside, ...measured, ...best, baseline, figureless, remeasure: false };
 }
 
+const RECENT_FAILURES = 5;
+
+function recentFailures({ failures, lastFailure }: State): string[] {
+  return [...failures.filter((failure) => failure !== lastFailure), lastFailure]
+    .filter(Boolean)
+    .slice(-RECENT_FAILURES);
+}
+
 /** How a round stands against the best. An attempt that changed nothing can only have been lucky. */
 function ranked(state: State, result: CheckResult, checked: NonNullable<State["checked"]>): Patch {
   const { options, found, scored, check: last } = state;
@@ -101,6 +110,9 @@ function ranked(state: State, result: CheckResult, checked: NonNullable<State["c
   const other = attempts ? state.best?.score : (scored ?? last)?.score;
   const wasRed = (scored ?? last)?.passed === false;
   const worse = score !== undefined && other !== undefined && compare(state, score, other) < 0;
+  const better = score !== undefined && other !== undefined && compare(state, score, other) > 0;
+  // An output that is the same but for its timings may hold a better score.
+  const failure = !better && !state.standing && result.failure;
   const standing = last && { passed: last.passed, status: last.status, output: state.output };
   return {
     checked: fate ? { ...checked, pending: true } : checked,
@@ -111,8 +123,9 @@ function ranked(state: State, result: CheckResult, checked: NonNullable<State["c
       score,
       fate,
       best: (ahead && Boolean(asBest(state, result).best)) || undefined,
-      sameFailure:
-        Boolean(result.failure && result.failure === state.lastFailure && !state.standing) || undefined,
+      sameFailure: Boolean(failure && failure === state.lastFailure) || undefined,
+      oldFailure:
+        Boolean(failure && failure !== state.lastFailure && state.failures.includes(failure)) || undefined,
       dropped: worse && !(passed && wasRed),
       mended: (ahead && passed && (state.standing ?? last)?.passed === false) || undefined,
     },
@@ -141,7 +154,8 @@ export function judgeResults(before: State, { row }: State, { gained, undone, sa
     checked: checked?.pending ? defined({ ...checked, pending: undefined, fate }) : checked,
     standing: undone ? before.standing : null,
     met: counts && isMet(before),
-    failingFor: found.sameFailure ? before.failingFor + 1 : Number(Boolean(before.lastFailure)),
+    failingFor:
+      found.sameFailure || found.oldFailure ? before.failingFor + 1 : Number(Boolean(before.lastFailure)),
     challenged: hasBeenAsked(before),
     unchecked: before.unchecked === "round" && (undone || found.files === 0) ? "" : before.unchecked,
     flat: gained || satisfied || (counts && found.mended) ? 0 : before.flat + 1,

@@ -29,7 +29,9 @@ export const VERIFY_FIELDS = {
   green: Flag, // The best version passed. Set with `best`, and for attempts also without a score.
   remeasure: Flag, // The best is not that of these files and this check. The next baseline clears it.
   lastFailure: Text, // The `gistOf` of the latest run, if it was red.
-  failingFor: Count, // Rounds in a row that ended in that failure.
+  failures: Type.Array(Text), // Those of the runs before it, since the check last passed.
+  failingFor: Count, // Rounds in a row that ended in a failure that was known.
+  copying: Flag, // The model has written failed code again.
   flat: Count, // Rounds in a row without a new best.
   verdicts: Type.Array(Text), // The reviewer's last few.
   reviewedRound: Count, // The round of the latest.
@@ -55,6 +57,7 @@ export const VERIFY_FINDINGS = {
   best: Flag, // It is a new best.
   dropped: Flag, // It is worse than the last.
   sameFailure: Flag, // The check fails as it did before the round.
+  oldFailure: Flag, // It fails as it did a few rounds ago.
   mended: Flag, // It has turned the check green.
   doubted: Flag, // Its pass or claim leaves doubt.
   verdict: Text,
@@ -96,6 +99,7 @@ export const NO_RESULTS = {
   best: null,
   green: false,
   lastFailure: "",
+  failures: [],
   failingFor: 0,
   flat: 0,
   spread: 0,

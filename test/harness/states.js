@@ -15,11 +15,22 @@ export function table(name, read, rows) {
   });
 }
 
-export const started = (options = {}) => ({ ...turnedOn(INITIAL, "G", options, 0), gathered: true });
+export const started = (options = {}) => ({
+  ...turnedOn(INITIAL, "G", options, 0),
+  gathered: true,
+  stamped: true,
+});
 export const CALM = 7;
 export const facts = (more) => ({ now: 1000, cost: 0, since: 0, calm: CALM, notBefore: 0, ...more });
 /** All that goes before an instruction has been done. */
-export const prepared = (state) => ({ ...state, lookedIn: CALM, gathered: true, begunIn: CALM });
+export const prepared = (state) => ({
+  ...state,
+  lookedIn: CALM,
+  gathered: true,
+  stamped: true,
+  changed: { names: [] },
+  begunIn: CALM,
+});
 
 // The plain loop's functions, as the package calls them.
 export const next = (state, given) => plainNext(state, given, FEATURES);
@@ -75,5 +86,6 @@ export function after(state, outcomes) {
 export function stepOf(state, more) {
   const step = next(state, facts(more));
   if (step.do === "wait") return `wait ${(step.until - facts(more).now) / 1000}`;
+  if (step.name === "listChanged") return stepOf({ ...state, changed: { names: [] } }, more);
   return step.name ?? (step.ending ? `stop ${step.ending}` : step.do);
 }

@@ -12,7 +12,10 @@ const history = (count, report) =>
   readRounds(upTo(count).flatMap((n) => [tick(n), ...call("edit", { path: `f${n}` }), reply(report(n))]));
 
 function handover(rounds, texts, progress, rows = [], room = 1) {
-  return handoverText({ reply: "", rounds, rows, said: texts.map((text) => ({ text })), progress }, room);
+  return handoverText(
+    { reply: "", remarks: [], rounds, rows, said: texts.map((text) => ({ text })), progress },
+    room,
+  );
 }
 
 test("a handover holds ten rounds, the user's words and the progress file, in that order", () => {

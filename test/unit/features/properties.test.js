@@ -110,19 +110,15 @@ function* decisions(given, history) {
   }
 }
 
-property(
-  "only an overflow that two handovers have not cured stops a plain loop, which has no task",
-  histories,
-  (history) => {
-    for (const state of statesOf({}, history)) {
-      const step = next(state, facts({ now: 1e12, cost: 1e6 }));
-      const { kind, cured, handovers } = state.failure ?? {};
-      const overflow = kind === "overflow" && !cured;
-      assert.equal(step.do === "stop", overflow && handovers === 2);
-      assert.equal(step.do === "send", !overflow);
-    }
-  },
-);
+property("only an overflow that two handovers have not cured stops a plain loop", histories, (history) => {
+  for (const state of statesOf({}, history)) {
+    const step = next(prepared(state), facts({ now: 1e12, cost: 1e6 }));
+    const { kind, cured, handovers } = state.failure ?? {};
+    const overflow = kind === "overflow" && !cured;
+    assert.equal(step.do === "stop", overflow && handovers === 2);
+    assert.equal(step.do === "send", !overflow);
+  }
+});
 
 property("waits stay within their caps", options, histories, (given, history) => {
   for (const { state, step, now } of decisions(given, history)) {
@@ -250,7 +246,7 @@ property(
       add({ role: "custom", customType: "pi-loop-tick", content: instruction(state), details });
     };
     const request = () => {
-      const context = shapeContext(messages, { state, goals }).map(({ role, content, summary }) => [
+      const context = shapeContext(messages, { state, goals }, true).map(({ role, content, summary }) => [
         role,
         content ?? summary,
       ]);

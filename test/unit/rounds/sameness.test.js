@@ -27,8 +27,10 @@ function play(rounds, files = 0) {
 }
 
 table("repeated rounds", ([rounds, files]) => play(rounds, files).stuck > 0, [
-  [[[round([bash("a")]), ...others(4), round([bash("a")])]], true],
-  [[[round([bash("a")]), ...others(5), round([bash("a")])]], false],
+  [[[round([bash("a")]), ...others(19), round([bash("a")])]], true],
+  [[[round([bash("a")]), ...others(20), round([bash("a")])]], false],
+  [[[round([bash("a")]), round([bash("b")]), round([bash("b"), bash("a")])]], true],
+  [[[round([bash("a")]), round([bash("a"), bash("c")])]], false],
   [[[round([bash("test", "3 failed in 1.2s")]), round([bash("test", "3 failed in 1.4s")])]], true],
   [[[round([bash("test", "3 failed")]), round([bash("test", "2 failed")])]], false],
   [[[round([bash("a"), progress("1")]), round([bash("a"), progress("2")])]], true],
