@@ -14,6 +14,14 @@ export function expandPath(cwd: string, path: string): string {
   return resolve(cwd, path.replace(/^~(?=\/)/, homedir));
 }
 
+export function namesIn(folder: fs.PathLike): string[] {
+  try {
+    return fs.readdirSync(folder, "latin1");
+  } catch {
+    return [];
+  }
+}
+
 export const realPath = (path: string): string => (statOf(path) ? fs.realpathSync(path) : path);
 
 /** The root of the working tree that a folder is in. */

@@ -17,7 +17,7 @@ import { hookInbox } from "./command/stop.ts";
 import { hookCost } from "./cost.ts";
 import { ENDINGS } from "./endings.ts";
 import { GIT_TASKS } from "./git/tasks.ts";
-import { WorkingTree } from "./git/working-tree.ts";
+import { hookWorkingTree, WorkingTree } from "./git/working-tree.ts";
 import { handoverStep } from "./handover.ts";
 import { hookHangs } from "./hangs.ts";
 import { Headless, hookHeadless } from "./headless.ts";
@@ -56,7 +56,17 @@ type TaskName = keyof typeof TASKS;
 /** All work between two rounds, in its order. `next` takes the first task that is due, and then looks again. */
 const ORDER = {
   // As soon as a run is over, before anything else can touch the files.
-  afterRun: ["giveBack", "recover", "capture", "recount", "noteStart", "gather", "listChanged"],
+  afterRun: [
+    "giveBack",
+    "noteIgnored",
+    "recover",
+    "capture",
+    "recount",
+    "guardAnswer",
+    "noteStart",
+    "gather",
+    "listChanged",
+  ],
   // For a round that is over, whatever comes after it. Then it is judged, and the loop ends or waits.
   afterRound: [
     "resume",
@@ -122,6 +132,7 @@ const HOOKS = [
   hookDefinition,
   hookUnchecked,
   hookCopies,
+  hookWorkingTree,
   hookReviewer,
   hookAlarms,
   hookLog,

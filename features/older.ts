@@ -2,6 +2,7 @@
 import * as fs from "node:fs";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { fromJson, type Log, type Owner, type State } from "../index.ts";
+import type { Role } from "./git/chain.ts";
 import { type Entries, fieldsOf, foldersAbove, fromBytes, isBlob, NEW_FOLDER } from "./git/entries.ts";
 import { type Origin, originNow } from "./git/ignored.ts";
 import { Repository } from "./git/repository.ts";
@@ -63,6 +64,14 @@ async function addressIn(file: string): Promise<Address | undefined> {
   const at = bytes.lastIndexOf('"owner":{"session":"') + '"owner":'.length;
   const owner = fromJson(bytes.toString("utf8", at, bytes.indexOf("}", at) + 1)) as Owner | undefined;
   return header && owner?.session === header.id ? { cwd: header.cwd, file, owner } : undefined;
+}
+
+/** A commit may have no trailer. Only the loop's own words then count: the start of the subject, and whole lines of the facts. */
+export function roleOfOlderCommit(title: string, facts: string[]): Role {
+  if (title.startsWith("Round "))
+    return facts.some((fact) => /^(?:To be t|T)aken back$/.test(fact)) ? "taken-back" : "round";
+  if (title.endsWith("were put back")) return "put-back";
+  return /^Before round \S+ \w/.test(title) ? "passing" : "files";
 }
 
 /** A chain need not say where HEAD was as it began, at this time in seconds. */

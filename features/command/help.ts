@@ -15,12 +15,14 @@ export const SUBCOMMAND_HELP: Record<Subcommand, { usage: string; description: s
 export const SHORT_HELP = `Keep working
   /loop Improve the test coverage --max-cost 5
 Fix until green
-  /loop Fix the failing tests --check "npm test" --until-done --max-cost 5
+  /loop Fix the failing tests --check "npm test" --until-done
+    --protect "test package.json" --max-cost 5
 Work through a list
-  /loop Do all of TODO.md --check "npm test" --until-claimed --max-cost 5
+  /loop Do every item in TODO.md --check "npm test" --until-claimed
+    --protect package.json --max-cost 10
 Improve a figure
-  /loop Make it faster --check ./bench.sh --minimize time --keep-best
-    --patience 10 --max-cost 5
+  /loop Make the parser faster --check ./bench.sh --minimize time --noise 2%
+    --keep-best --protect bench.sh --patience 10 --max-cost 20
 
 /loop status     how it is going; /loop help all has every option
 /loop-off        stop after this round

@@ -2,8 +2,10 @@
 import { randomUUID } from "node:crypto";
 import { join, posix } from "node:path";
 import * as Ai from "@earendil-works/pi-ai";
+import * as Pi from "@earendil-works/pi-coding-agent";
 import { clip, LINE, Loop, type Options, Refusal } from "../../index.ts";
 import { checkpoints, type Given, guards } from "../command/options.ts";
+import { isRunning, otherLoops } from "../remote/addresses.ts";
 import { splitWords } from "../text.ts";
 import { fieldsOf, fromBytes, parentOf, records, UNCOVERED } from "./entries.ts";
 import { lstatOf, piFiles, whyUncovered } from "./ignored.ts";
@@ -22,7 +24,18 @@ export async function admitGit({ ctx, display }: Loop, options: Options, given: 
       throw new Refusal(`${cause} Run git init here, or leave out --keep-best and --protect.`);
     display.warn(cause);
   }
+  const rival = guards(options) && !options.prepare && rivalLoop(ctx);
+  if (rival) throw new Refusal(rival);
   if (given.protect && !options.prepare) await admitProtected(repository, splitWords(options.protect ?? ""));
+}
+
+/** Why a loop that undoes work cannot run here: another has done so since before this time. */
+export function rivalLoop(ctx: Pi.ExtensionContext, since = Infinity): string | undefined {
+  const rival = otherLoops(ctx).find((address) => isRunning(address) && address.owner.since < since);
+  return (
+    rival &&
+    `Another loop runs in this working tree (process ${rival.owner.pid}), and --keep-best or --protect would undo its work. Stop it, or give each loop a tree of its own: git worktree add ../other`
+  );
 }
 
 /** A rule like `*` leaves the folder itself alone, and may let some of its files in. */

@@ -8,6 +8,14 @@ import { goesBack } from "./state.ts";
 
 export const SAVED_LATE = "Saved late";
 
+export const ROLE_TRAILER = "Pi-Loop-Role";
+
+/**
+ * What a commit holds: a round that stays or one that does not, the files between rounds, or a state that is about to
+ * be undone. It stands in the last paragraph, after all that a model has written.
+ */
+export type Role = "round" | "taken-back" | "files" | "passing" | "put-back";
+
 /** The loop's commits, off every branch. */
 export class Chain {
   private readonly repository: Repository;
@@ -26,13 +34,13 @@ export class Chain {
   }
 
   /** Adds a tree unless it is there last, and gives the chain's end. `movedTo` is where the user has put HEAD. */
-  async add({ tree }: Snapshot, message: string, movedTo?: string): Promise<string> {
+  async add({ tree }: Snapshot, role: Role, message: string, movedTo?: string): Promise<string> {
     const { repository } = this;
     const tip = await this.tip();
     if (tip?.tree === tree && !movedTo) return tip.commit;
     const head = tip ? movedTo : (await repository.commitOf("HEAD")) || "none";
     const call = {
-      input: toBytes(`${joined("\n\n", message, head && `Head: ${head}`)}\n`),
+      input: toBytes(`${message}\n\n${joined("\n", head && `Head: ${head}`, `${ROLE_TRAILER}: ${role}`)}\n`),
       env: LOOP_IDENTITY,
     };
     const parent = tip ? ["-p", tip.commit] : [];
@@ -45,7 +53,7 @@ export class Chain {
   async addLate(snapshot: Snapshot, round: number): Promise<void> {
     const tip = await this.tip();
     if (tip && !tip.subject.startsWith(`Round ${round}:`))
-      await this.add(snapshot, `Round ${round}: (no report)\n\n${SAVED_LATE}`);
+      await this.add(snapshot, "round", `Round ${round}: (no report)\n\n${SAVED_LATE}`);
   }
 
   /** Keeps a tree that has no commit yet from `git gc`, or lets it go. */
@@ -56,7 +64,7 @@ export class Chain {
   }
 }
 
-/** The first paragraph of the body is the loop's own, and `/loop-branch` reads it. */
+/** The first paragraph of the body is the loop's own, and `/loop-branch` copies it. */
 export function roundMessage(state: State, report: string): string {
   const { found, iteration, check, options } = state;
   const fate = found.fate === "kept" ? "Kept" : options["keep-best"] && "Not kept";

@@ -1,9 +1,10 @@
 // What stays out of every snapshot: what git ignores, and Pi's own files.
 import * as fs from "node:fs";
 import { homedir } from "node:os";
-import { basename, join, relative, resolve, sep } from "node:path";
+import { basename, join, posix, relative, resolve, sep } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { peek } from "../files.ts";
+import type { State } from "../../index.ts";
+import { namesIn, peek, workingTreeOf } from "../files.ts";
 import { fieldsOf, fromBytes, toBytes, UNCOVERED } from "./entries.ts";
 import { Repository } from "./repository.ts";
 
@@ -20,18 +21,70 @@ export interface Origin {
   rules: string;
   inodes: number[]; // Those of the files in its first snapshot.
   branch?: string; // Missing, like the next, in a round that an older release began.
-  ignored?: [path: string, inode?: number][]; // Files, and folders with a slash.
+  ignored?: Identity[]; // Files, and folders with a slash.
+  within?: Identity[]; // The first of what those folders hold.
 }
 
-export async function originNow(repository: Repository, since: number): Promise<Origin> {
-  const [head, branch, rules, listing] = await Promise.all([
+export type Identity = [path: string, inode?: number, modified?: number];
+
+/** Paths inside ignored folders that are looked at. */
+const MOST_WITHIN = 500;
+
+export function identityOf(repository: Repository, path: string): Identity {
+  const stat = lstatOf(repository.at(path));
+  return typeof stat === "object" ? [path, stat.ino, stat.mtimeMs] : [path];
+}
+
+/** What was ignored as the loop was turned on stays so: those rules come last, and so win. */
+export async function originNow(repository: Repository, since: number, rulesAtStart = ""): Promise<Origin> {
+  const [head, branch, now] = await Promise.all([
     repository.commitOf("HEAD"),
     repository.line(["branch", "--show-current"]),
     ignoreRules(repository),
-    repository.run(["ls-files", "-zoi", "--exclude-standard", "--directory"]),
   ]);
-  const ignored: Origin["ignored"] = fieldsOf(listing).map((path) => [path, inodeOf(repository.at(path))]);
-  return { since, head, branch, rules, ignored, inodes: [] };
+  const rules = now === rulesAtStart ? now : now + rulesAtStart;
+  return { since, head, branch, rules, ...(await ignoredNow(repository, rules)), inodes: [] };
+}
+
+/** The untracked paths that these rules ignore. */
+function ignoredBy(repository: Repository, rules: string, ...selection: string[]): Promise<string[]> {
+  return repository.withScratch(async (file) => {
+    fs.writeFileSync(file, rules, "latin1");
+    return fieldsOf(await repository.run(["ls-files", "-zoi", "-X", file, ...selection]));
+  });
+}
+
+/** Those of these absolute paths that git ignores, or did as the loop was turned on. */
+export async function ignoredSinceStart(
+  ctx: Pi.ExtensionContext,
+  { ignoredAtStart }: State,
+  paths: string[],
+): Promise<string[]> {
+  if (paths.length === 0 || !workingTreeOf(ctx.cwd)) return [];
+  const repository = await Repository.open(ctx);
+  const rules = (await ignoreRules(repository)) + (ignoredAtStart ?? "");
+  const ignored = await ignoredBy(repository, rules, "--", ...paths.map((path) => `:(literal)${path}`));
+  return ignored.map((path) => join(repository.root, fromBytes(path)));
+}
+
+export async function ignoredNow(
+  repository: Repository,
+  rules: string,
+): Promise<{ ignored: Identity[]; within: Identity[] }> {
+  const ignored = await ignoredBy(repository, rules, "--directory");
+  const [folders, within] = [ignored.filter((path) => path.endsWith("/")), [] as string[]];
+  const isPrivate = piFiles(repository.root, repository.ctx);
+  for (const folder of folders) {
+    if (REBUILT.test(posix.basename(folder)) || isPrivate(folder)) continue;
+    for (const name of namesIn(repository.at(folder)).slice(0, MOST_WITHIN - within.length)) {
+      const stat = lstatOf(repository.at(folder + name));
+      const path = folder + name + (typeof stat === "object" && stat.isDirectory() ? "/" : "");
+      if (path.endsWith("/") && name !== ".git") folders.push(path);
+      within.push(path);
+    }
+  }
+  const identities = (paths: string[]): Identity[] => paths.map((path) => identityOf(repository, path));
+  return { ignored: identities(ignored), within: identities(within) };
 }
 
 /** Every rule that git ignores files by, in one list, the strongest last. */
@@ -146,5 +199,5 @@ export function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined 
   }
 }
 
-const inodeOf = (path: fs.PathLike): number | undefined =>
+export const inodeOf = (path: fs.PathLike): number | undefined =>
   (lstatOf(path) as Partial<fs.Stats> | undefined)?.ino;

@@ -22,7 +22,8 @@ import {
 } from "./entries.ts";
 
 const GIT_SECONDS = 300;
-const BLOBS_AT_ONCE = 200;
+/** A batch of blobs is read whole, so it ends with the one that brings it over this many bytes. */
+const BYTES_AT_ONCE = 4_000_000;
 const NO_HOOKS = join(tmpdir(), randomUUID());
 
 interface GitCall {
@@ -42,11 +43,12 @@ export const LOOP_IDENTITY = Object.fromEntries(
 /** No hook runs, no inherited variable bends a pathspec, and Ctrl+C does not reach it half way. */
 export async function gitBytes(args: string[], { cwd, env, input = "" }: GitCall): Promise<Buffer> {
   const off = ["fsmonitor", "splitIndex", "safecrlf", "sparseCheckout", "protectNTFS", "protectHFS"];
-  const config = [`hooksPath=${NO_HOOKS}`, ...off.map((name) => `${name}=false`)];
+  const encodings = ["i18n.commitEncoding=UTF-8", "i18n.logOutputEncoding=UTF-8"];
+  const config = [`core.hooksPath=${NO_HOOKS}`, ...off.map((name) => `core.${name}=false`), ...encodings];
   const inherited = Object.entries(process.env).filter(
     ([name]) => !/^GIT_(?:\w+_PATHSPECS|INDEX_FILE)$/.test(name),
   );
-  const child = spawn("git", [...config.flatMap((setting) => ["-c", `core.${setting}`]), ...args], {
+  const child = spawn("git", [...config.flatMap((setting) => ["-c", setting]), ...args], {
     cwd,
     env: { ...Object.fromEntries(inherited), GIT_OPTIONAL_LOCKS: "0", GIT_NO_REPLACE_OBJECTS: "1", ...env },
     detached: process.platform !== "win32",
@@ -115,7 +117,7 @@ export class Repository {
   }
 
   async line(args: string[], call?: Partial<GitCall>): Promise<string> {
-    return (await this.run(args, call)).trim();
+    return (await this.run(args, call)).replace(/\n+$/, "");
   }
 
   async withScratch<Result>(use: (path: string) => Promise<Result>): Promise<Result> {
@@ -169,17 +171,22 @@ export class Repository {
   }
 
   async *contents<Blob extends Entry>(entries: Blob[]): AsyncGenerator<[Blob, Buffer], void> {
-    for (let i = 0; i < entries.length; i += BLOBS_AT_ONCE) {
-      const batch = entries.slice(i, i + BLOBS_AT_ONCE);
-      const input = batch.map(({ id }) => `${id}\n`).join("");
-      const output = await this.bytes(["cat-file", "--batch=%(objectsize)"], { input });
+    if (entries.length === 0) return;
+    const idsOf = (blobs: Blob[]): Partial<GitCall> => ({ input: blobs.map(({ id }) => `${id}\n`).join("") });
+    const sizes = (await this.line(["cat-file", "--batch-check=%(objectsize)"], idsOf(entries)))
+      .split("\n")
+      .map(Number);
+    const lost = entries.find((_entry, i) => Number.isNaN(sizes[i]));
+    if (lost) throw new Error(`git has lost the object ${lost.id}`);
+    for (let from = 0, to = 0; from < entries.length; from = to) {
+      for (let bytes = 0; to < entries.length && bytes < BYTES_AT_ONCE; to++) bytes += sizes[to] ?? 0;
+      const batch = entries.slice(from, to);
+      const output = await this.bytes(["cat-file", "--batch=%(objectsize)"], idsOf(batch));
       let at = 0;
-      for (const entry of batch) {
+      for (const [i, entry] of batch.entries()) {
         const start = output.indexOf("\n", at) + 1;
-        const size = Number(output.toString("latin1", at, start));
-        if (Number.isNaN(size)) throw new Error(`git has lost the object ${entry.id}`);
-        yield [entry, output.subarray(start, start + size)];
-        at = start + size + 1;
+        at = start + (sizes[from + i] ?? 0) + 1;
+        yield [entry, output.subarray(start, at - 1)];
       }
     }
   }

@@ -15,7 +15,16 @@ import {
   S_IFLNK,
   UNCOVERED,
 } from "./entries.ts";
-import { lstatOf, mayHaveLost, movedIgnored, type Origin, piFiles, whyUncovered } from "./ignored.ts";
+import {
+  type Identity,
+  isOwnOutput,
+  lstatOf,
+  mayHaveLost,
+  movedIgnored,
+  type Origin,
+  piFiles,
+  whyUncovered,
+} from "./ignored.ts";
 import { Repository, runGit } from "./repository.ts";
 
 /** A file this new may be written again within one tick of a coarse clock, so its times prove nothing. */
@@ -33,6 +42,8 @@ export interface Hashed {
 export class Scan {
   readonly entries: Entries = new Map();
   readonly hashed = new Map<string, Hashed>();
+  /** Where this process writes its output. */
+  readonly outputs: string[] = [];
   private readonly repository: Repository;
   private readonly known: Map<string, Hashed>;
   private readonly origin: Origin;
@@ -103,6 +114,7 @@ export class Scan {
     if (stat === "unreadable")
       return void this.entries.set(path, { mode: 0, id: stat, gap: UNCOVERED.unreadable });
     if (stat.isDirectory()) return void this.addFolder(path);
+    if (isOwnOutput(stat)) return void this.outputs.push(path);
     const known = this.known.get(path);
     if (known && !known.racy && isUntouched(known.stat, stat)) return this.keep(path, known);
     const source = this.sourceOf(stat);
@@ -128,7 +140,7 @@ export class Scan {
     const born = birthtimeMs || mtimeMs + (mtimeMs % 1000 ? 0 : RACY_MS);
     if (!this.start || born > origin.since) return undefined;
     if ((this.inodes ??= new Set(origin.inodes)).has(ino)) return undefined;
-    const hasLost = ([path]: [string, number?]): boolean =>
+    const hasLost = ([path]: Identity): boolean =>
       path.endsWith("/") && mayHaveLost(join(repository.root, fromBytes(path)), origin.since);
     this.ignoredMoved ??=
       movedIgnored(repository, origin).length > 0 || (origin.ignored?.some(hasLost) ?? true);

@@ -2,9 +2,10 @@
 import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { join } from "node:path";
-import { isFile } from "../../index.ts";
+import { isFile, type State } from "../../index.ts";
 import { readJson } from "../files.ts";
 import { adoptBareTree, originOfOlderRound } from "../older.ts";
+import { Authors } from "./authors.ts";
 import {
   type Change,
   differences,
@@ -14,6 +15,7 @@ import {
   fromBytes,
   gitMode,
   isBlob,
+  isSame,
   type Snapshot,
 } from "./entries.ts";
 import { type Origin, originNow } from "./ignored.ts";
@@ -23,6 +25,11 @@ import { type Hashed, Scan } from "./scan.ts";
 /** Owns the snapshots of the open round, in memory and on disk. */
 export class Snapshots {
   readonly repository: Repository;
+  readonly authors: Authors;
+  /** A snapshot of the files that `authors` has yet to start from, and when its scan began. */
+  private latest?: Snapshot;
+  private scannedAt = 0;
+  private outputs: string[] = [];
   private origin?: Origin;
   private hashed = new Map<string, Hashed>();
   /** What the loop's own index holds. */
@@ -31,12 +38,13 @@ export class Snapshots {
 
   constructor(repository: Repository) {
     this.repository = repository;
+    this.authors = new Authors(repository);
   }
 
   /** The first snapshot of a round. It fixes what is ignored, and notes what HEAD and the index hold. */
-  async begin(): Promise<Snapshot> {
+  async begin({ ignoredAtStart }: State): Promise<Snapshot> {
     const { repository } = this;
-    const origin = await originNow(repository, Date.now());
+    const origin = await originNow(repository, Date.now(), ignoredAtStart ?? "");
     this.origin = origin;
     const entries = await this.scan(origin);
     origin.inodes = Array.from(this.hashed.values(), ({ stat }) => stat.ino);
@@ -45,11 +53,11 @@ export class Snapshots {
       if (name !== "index") fs.rmSync(repository.own(name));
     fs.writeFileSync(repository.own("origin"), JSON.stringify(origin));
     repository.copyIndex(repository.own("staged"));
-    return this.save(entries);
+    return (this.latest = await this.save(entries));
   }
 
   async take(start: Snapshot): Promise<Snapshot> {
-    return this.save(await this.scan(await this.originOf(), start.entries));
+    return (this.latest = await this.save(await this.scan(await this.originOf(), start.entries)));
   }
 
   async save(entries: Entries): Promise<Snapshot> {
@@ -85,17 +93,21 @@ export class Snapshots {
     return { name, tree, entries };
   }
 
-  /** The progress file is never part of a change. */
+  /** The progress file and the loop's own output are never part of a change. */
   changes(before: Snapshot, after: Snapshot): Change[] {
-    return differences(before.entries, after.entries).filter(({ path }) => path !== this.repository.progress);
+    const exempt = [this.repository.progress, ...this.outputs];
+    return differences(before.entries, after.entries).filter(({ path }) => !exempt.includes(path));
   }
 
-  /** The files that had been written to in this round when they were last looked at. */
-  async written(): Promise<string[]> {
-    const { since } = await this.originOf();
+  /** The files that the round has written with the content that they already had. */
+  rewritten(start: Snapshot, end: Snapshot, since: number): string[] {
     const paths: string[] = [];
     for (const [path, { stat }] of this.hashed) if (stat.mtimeMs > since) paths.push(path);
-    return paths.filter((path) => path !== this.repository.progress).map(fromBytes);
+    const isRounds = (path: string): boolean =>
+      path !== this.repository.progress &&
+      isSame(start.entries.get(path), end.entries.get(path)) &&
+      this.authors.of({ path }) === "model";
+    return paths.filter(isRounds).map(fromBytes);
   }
 
   /** The files of HEAD and of the index as the round began. */
@@ -107,13 +119,20 @@ export class Snapshots {
     ];
   }
 
+  /** Once a task has worked, only changes after its last snapshot are left to tell apart. */
+  settle(): void {
+    if (this.latest) this.authors.from(this.latest, this.scannedAt);
+    this.latest = undefined;
+  }
+
   /** After a failure, nothing that git was thought to have is trusted. */
   distrust(): void {
     this.hashed = new Map();
-    this.indexed = undefined;
+    this.indexed = this.latest = undefined;
   }
 
   forget(): void {
+    this.authors.close();
     this.distrust();
     fs.rmSync(this.repository.folder, { recursive: true, force: true });
   }
@@ -130,8 +149,10 @@ export class Snapshots {
 
   /** A file may vanish between being listed and being read, so one failure is not yet a fault. */
   private async scan(origin: Origin, start?: Entries): Promise<Entries> {
+    this.scannedAt = this.authors.clock();
     const look = (): Promise<Scan> => new Scan(this.repository, this.hashed, origin, start).run();
-    const { entries, hashed } = await look().catch(look);
+    const { entries, hashed, outputs } = await look().catch(look);
+    this.outputs = outputs;
     this.hashed = hashed;
     return entries;
   }

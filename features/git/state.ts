@@ -10,7 +10,11 @@ import { REMEASURE } from "../verify/state.ts";
 export const REMEMBERED_PATHS = 50;
 
 export const GIT_FIELDS = {
-  tree: orNull(Type.Object({ start: Text, end: Type.Optional(Text) })), // The open round's snapshots.
+  /** The open round's snapshots. While it is tried again, its earlier end is `last`. */
+  tree: orNull(Type.Object({ start: Text, end: Type.Optional(Text), last: Type.Optional(Text) })),
+  beforeAnswer: Text, // The snapshot from before the latest turn of an answer, under --protect.
+  answerPutBack: orNull(Type.Object({ names: Text, round: Count })), // What that put back, and when the model is told.
+  ignoredAtStart: orNull(Text), // Git's ignore rules as the loop was turned on.
   firstCommit: Text, // The checkpoint that the loop began on.
   bestCommit: Text, // The one that holds the best version.
   head: Text, // HEAD as a round last began or ended, or "none". A move between rounds is the user's.
@@ -24,6 +28,7 @@ export const GIT_FIELDS = {
   // The calm in which each of these was last done.
   recoveredIn: Count, // The chain was looked for.
   lookedIn: Count, // The files were compared with the best version.
+  guardedIn: Count, // An answer's changes were looked at.
   begunIn: Count, // The coming round got its first snapshot.
   seenIn: Count, // The open round got its last one.
   asideIn: Count, // Its work was put out of the way.

@@ -1,10 +1,12 @@
 // The work between rounds on the files, and when each piece is due.
 import { isOver, type Moment, type State } from "../../index.ts";
-import { checkpoints, countsFiles, keepsBest } from "../command/options.ts";
+import { checkpoints, countsFiles, guards, keepsBest } from "../command/options.ts";
 import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
 import type { Task } from "../tasks.ts";
-import { RoundFiles } from "./round-files.ts";
+import { GuardedFiles } from "./guards.ts";
+import { ignoreRules } from "./ignored.ts";
+import { Repository } from "./repository.ts";
 import { goesBack } from "./state.ts";
 import { WorkingTree } from "./working-tree.ts";
 
@@ -14,8 +16,11 @@ function isInTheWay({ options, remeasure, tree, found }: State, { hurried }: Mom
   return Boolean(options["keep-best"] && remeasure && tree && unranked && !hurried);
 }
 
-/** A task's work, as a method of RoundFiles, and the fact that stands once it has been tried. */
-function onFiles(work: (files: RoundFiles) => Promise<unknown>, fact?: (calm: number) => Patch): Task["run"] {
+/** A task's work, on the files, and the fact that stands once it has been tried. */
+function onFiles(
+  work: (files: GuardedFiles) => Promise<unknown>,
+  fact?: (calm: number) => Patch,
+): Task["run"] {
   return async (loop, state, { calm }) => ({
     ...(await own(loop, WorkingTree).perform(state, work)),
     ...fact?.(calm),
@@ -36,9 +41,25 @@ function looksAtFiles({ options, idle, toolless, needs }: State): boolean {
 }
 
 export const GIT_TASKS = {
+  noteIgnored: {
+    due: ({ options, ignoredAtStart }) => (checkpoints(options) || options.review) && ignoredAtStart === null,
+    async run({ ctx }, { options }): Promise<Patch> {
+      const rules = Repository.open(ctx).then(ignoreRules);
+      return { ignoredAtStart: await (guards(options) ? rules : rules.catch(() => "")) };
+    },
+  },
+  guardAnswer: {
+    due: ({ options, beforeAnswer, guardedIn }, { answering, calm }) =>
+      (beforeAnswer || (options.protect && answering)) && guardedIn !== calm,
+    async run(loop, state, { calm }): Promise<Patch> {
+      const goesOn = Boolean(state.options.protect && loop.watch.run.working);
+      const patch = await own(loop, WorkingTree).perform(state, (files) => files.guardAnswer(goesOn));
+      return { beforeAnswer: "", ...patch, guardedIn: calm };
+    },
+  },
   recover: {
     due: ({ options, firstCommit, bestCommit, recoveredIn }, { since }) =>
-      checkpoints(options) && (firstCommit || bestCommit) && recoveredIn < since,
+      checkpoints(options) && (firstCommit || bestCommit || guards(options)) && recoveredIn < since,
     run: onFiles(
       (files) => files.recover(),
       (calm) => ({ recoveredIn: calm }),

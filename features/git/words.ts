@@ -52,11 +52,13 @@ declare module "../../index.ts" {
   }
 }
 
-export function gitAdvice({ options, lostIn, iteration, best }: State): Part {
+export function gitAdvice({ options, lostIn, iteration, best, answerPutBack }: State): Part {
   const loses = best ? "is no better than the best" : "makes a passing check fail";
   return joined(
     "\n\n",
     options.protect && `Do not change these paths: ${options.protect}`,
+    answerPutBack?.round === iteration &&
+      `What your answer did to them was put back: ${answerPutBack.names}.`,
     checkpoints(options) &&
       "Make one coherent change, then end your turn: each round becomes a commit. Open your report with one line on what you changed, for its subject.",
     options["keep-best"] &&

@@ -1,10 +1,13 @@
 // What is known of the working tree in this session, with checkpoints or without.
 import * as Ai from "@earendil-works/pi-ai";
-import { LoopPart, oneLine, type State } from "../../index.ts";
+import { Loop, LoopPart, oneLine, type State } from "../../index.ts";
 import { checkpoints, guards, handsOver } from "../command/options.ts";
+import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
+import { aroundToolCalls } from "../tool-calls.ts";
+import { Authors } from "./authors.ts";
+import { GuardedFiles } from "./guards.ts";
 import { Repository } from "./repository.ts";
-import { RoundFiles } from "./round-files.ts";
 import { Snapshots } from "./snapshots.ts";
 import { changedBetween, stampFiles, type Stamps } from "./stamps.ts";
 import { filesFound } from "./state.ts";
@@ -17,11 +20,12 @@ export class WorkingTree extends LoopPart {
   private seen?: Stamps;
 
   /** Under a guard a failure holds the loop up. A bare --checkpoint only warns, and goes on without a tree. */
-  async perform(state: State, work: (files: RoundFiles) => Promise<unknown>): Promise<Patch> {
+  async perform(state: State, work: (files: GuardedFiles) => Promise<unknown>): Promise<Patch> {
     try {
       this.snapshots ??= new Snapshots(await Repository.open(this.loop.ctx));
-      const files = new RoundFiles(this.loop, state, this.snapshots);
+      const files = new GuardedFiles(this.loop, state, this.snapshots);
       await work(files);
+      this.snapshots.settle();
       return files.patch;
     } catch (error) {
       this.snapshots?.distrust();
@@ -62,7 +66,36 @@ export class WorkingTree extends LoopPart {
     return (this.seen = await stampFiles(this.loop.ctx, this.seen));
   }
 
+  /** Undefined until a snapshot has been needed. */
+  get authors(): Authors | undefined {
+    return this.snapshots?.authors;
+  }
+
+  /** What changes meanwhile is the round's. */
+  async during<Result>(work: () => Promise<Result>): Promise<Result> {
+    const { authors } = this;
+    await authors?.workBegins();
+    try {
+      return await work();
+    } finally {
+      await authors?.workEnds();
+    }
+  }
+
   forget(): void {
     this.snapshots?.forget();
   }
+}
+
+export function hookWorkingTree(loop: Loop): void {
+  const tree = own(loop, WorkingTree);
+  aroundToolCalls(
+    loop,
+    () => tree.authors?.workBegins(),
+    () => tree.authors?.workEnds(),
+  );
+  loop.events.on("beat", () => tree.authors?.beat());
+  loop.events.on("shown", () => {
+    if (!loop.driver.on) tree.authors?.close();
+  });
 }

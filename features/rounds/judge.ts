@@ -14,7 +14,7 @@ export function openedRound(before: State): State {
     ...opened(before),
     found: {},
     changed: null,
-    tree: before.tree && { start: before.tree.start },
+    tree: before.tree && defined({ start: before.tree.start, last: before.tree.end }),
   };
   return patched(state, pressureAfterError(state));
 }

@@ -12,7 +12,6 @@ import {
   type Moment,
   oneLine,
   type Options,
-  type Part,
   REAL_REPLY_TOKENS,
   type State,
 } from "../../index.ts";
@@ -27,7 +26,6 @@ import { reportOf } from "../rounds/work.ts";
 import { LONGEST_REPORT, tail, writeDuration } from "../text.ts";
 import { claimHolds, isChallenged } from "./claims.ts";
 import { checkReport, LEAST_QUOTED } from "./instruction.ts";
-import { specifications } from "./lists.ts";
 import { readVerdict } from "./verdicts.ts";
 
 const KEPT_VERDICTS = 3;
@@ -68,22 +66,17 @@ function reviewRequest(state: State, report: string, evidence: string[], room: n
 export class Reviewer extends LoopPart {
   /** Those of the worker's latest request. Pi lets other extensions add theirs to no other. */
   headers: Ai.ProviderHeaders = {};
-  /** `diff` gives a section on what has changed, if that is known. */
-  async review(state: State, diff: () => Promise<Part>, signal: AbortSignal): Promise<Patch> {
-    const [verdict, cost] = await diff()
-      .then((text) => this.ask(state, text, signal))
+  async review(state: State, evidence: () => Promise<string[]>, signal: AbortSignal): Promise<Patch> {
+    const [verdict, cost] = await evidence()
+      .then((sections) => this.ask(state, sections, signal))
       .catch((error: unknown) => [`no verdict: ${oneLine(Ai.formatThrownValue(error))}`, 0] as const);
     signal.throwIfAborted();
     if (verdict.startsWith("no verdict")) this.loop.display.warn(`The reviewer gave ${verdict}`);
     return afterReview(state, verdict, cost);
   }
 
-  private request(state: State, diff: Part, model: Model): Ai.Context {
-    const { ctx, store } = this.loop;
-    const files = specifications(state, ctx.cwd).map(
-      ({ name, text }) => `## Specification: ${name}\n${text}`,
-    );
-    const evidence = diff ? [...files, diff] : files;
+  private request(state: State, evidence: string[], model: Model): Ai.Context {
+    const { store } = this.loop;
     // A token is rarely shorter than two characters.
     const room = Math.min(
       LONGEST_EVIDENCE,
@@ -93,10 +86,14 @@ export class Reviewer extends LoopPart {
     return { systemPrompt: REVIEWER_ROLE, messages: [{ role: "user", content, timestamp: Date.now() }] };
   }
 
-  private async ask(state: State, diff: Part, signal: AbortSignal): Promise<[verdict: string, cost: number]> {
+  private async ask(
+    state: State,
+    evidence: string[],
+    signal: AbortSignal,
+  ): Promise<[verdict: string, cost: number]> {
     const { pi, ctx, store } = this.loop;
     const { model, level = pi.getThinkingLevel() } = findModelAndLevel(ctx, state.options.review ?? "");
-    const request = this.request(state, diff, model);
+    const request = this.request(state, evidence, model);
     // Headers may hold keys, so they never go to another provider, where a virtual model may route.
     const shared = store.lastReply()?.provider === model.provider && !isVirtual(model) ? this.headers : {};
     const silence = new AbortController();

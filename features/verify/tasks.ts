@@ -1,7 +1,11 @@
 // The work between rounds that verifies, and when each piece is due.
+import { resolve } from "node:path";
 import { Loop, type Moment, type State } from "../../index.ts";
 import { hasEnd } from "../command/options.ts";
+import { realPath } from "../files.ts";
 import { diffSoFar } from "../git/chain.ts";
+import { ignoredSinceStart } from "../git/ignored.ts";
+import { WorkingTree } from "../git/working-tree.ts";
 import { own } from "../own.ts";
 import { progressOf } from "../rounds/progress.ts";
 import { patched } from "../rounds/state.ts";
@@ -11,6 +15,7 @@ import { measure } from "./check.ts";
 import { claimHolds, wouldEnd } from "./claims.ts";
 import { Definition } from "./definition.ts";
 import { doubtsNow } from "./doubts.ts";
+import { specifications } from "./lists.ts";
 import { needsReview, Reviewer } from "./reviewer.ts";
 import { isWatching } from "./watch.ts";
 
@@ -27,8 +32,21 @@ function isStale(state: State, moment: Moment): boolean {
 /** The check may write files even if it is cut off, so its start is noted at once. */
 const runTheCheck: Task["run"] = (loop, state, { signal, calm }) => {
   loop.store.update((later) => ({ ...later, checkIn: calm }));
-  return measure(loop, state, signal);
+  return own(loop, WorkingTree).during(() => measure(loop, state, signal));
 };
+
+export /** For the reviewer: the specifications and the changes. A file that another one names stays out if git ignored it. */
+async function evidenceFor(loop: Loop, state: State): Promise<string[]> {
+  const { ctx } = loop;
+  const files = specifications(state, ctx.cwd);
+  const paths = files.flatMap(({ name, named }) => (named ? [] : realPath(resolve(ctx.cwd, name))));
+  const hidden = await ignoredSinceStart(ctx, state, paths).catch(() => paths);
+  const shown = files.filter(
+    ({ name, named }) => named || !hidden.includes(realPath(resolve(ctx.cwd, name))),
+  );
+  const diff = await diffSoFar(loop);
+  return [...shown.map(({ name, text }) => `## Specification: ${name}\n${text}`), ...(diff ? [diff] : [])];
+}
 
 export const VERIFY_TASKS = {
   gather: {
@@ -51,7 +69,8 @@ export const VERIFY_TASKS = {
   review: {
     due: needsReview,
     doing: "reviewing…",
-    run: (loop, state, { signal }) => own(loop, Reviewer).review(state, () => diffSoFar(loop), signal),
+    run: (loop, state, { signal }) =>
+      own(loop, Reviewer).review(state, () => evidenceFor(loop, state), signal),
   },
   recheck: { due: isStale, doing: "checking…", run: runTheCheck },
 } satisfies Record<string, Task>;

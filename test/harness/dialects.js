@@ -83,13 +83,15 @@ const anthropic = {
   write(send) {
     let index = 0;
     const event = (type, fields) => send({ type, ...fields }, type);
-    const block = (content_block, delta) => {
+    const block = (content_block, ...deltas) => {
       event("content_block_start", { index, content_block });
-      event("content_block_delta", { index, delta });
+      for (const delta of deltas) event("content_block_delta", { index, delta });
       event("content_block_stop", { index: index++ });
     };
     event("message_start", { message: { id: `msg_${++calls}`, usage: {} } });
     return {
+      thinking: (thinking, signature) =>
+        block({ type: "thinking", thinking: "" }, { type: "thinking_delta", thinking }, { type: "signature_delta", signature }),
       text: (text) => block({ type: "text", text: "" }, { type: "text_delta", text }),
       call: (_index, name, partial_json) =>
         block({ type: "tool_use", id: `call_${++calls}`, name }, { type: "input_json_delta", partial_json }),

@@ -104,7 +104,7 @@ async function answer(request, reply, response, dialect) {
       if (typeof source !== "string") await sleep(reply.pace ?? 5);
     }
   };
-  await stream(reply.thinking, out.thinking);
+  await stream(reply.thinking, (chunk) => out.thinking(chunk, reply.signature));
   await stream(reply.text, out.text);
   if (reply.stream === "hang") return;
   if (reply.stream === "keep-alive") {

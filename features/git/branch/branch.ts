@@ -1,8 +1,7 @@
 // /loop-branch: writes the branch, and says how to take or undo its work.
-import { join } from "node:path";
-import { clip, joined, Loop, oneLine, type Part, plural, Refusal, statOf } from "../../../index.ts";
+import { clip, joined, Loop, oneLine, type Part, plural, Refusal } from "../../../index.ts";
 import { addressee } from "../../remote/reach.ts";
-import { saysSomething } from "../../rounds/replies.ts";
+import { bodyOf, headline, saysSomething } from "../../rounds/replies.ts";
 import { SCREEN_WIDTH, shellWord, splitWords, SUBJECT } from "../../text.ts";
 import { Chain } from "../chain.ts";
 import { differences, fromBytes, gitMode, gitQuoted, namesOf, toBytes } from "../entries.ts";
@@ -13,10 +12,11 @@ import { type ChainRound, type History, readChain } from "./history.ts";
 import { outline } from "./outline.ts";
 
 const TRAILER = "Pi-Loop-Checkpoint";
+const UNAPPLY = "apply -R --whitespace=nowarn --no-ignore-whitespace";
 
-/** Git then fails where it would have made up a name from the machine's. */
-const STRICT_IDENTITY = {
-  GIT_CONFIG_PARAMETERS: joined(" ", process.env.GIT_CONFIG_PARAMETERS, "'user.useConfigOnly=true'"),
+/** Where case is ignored, `fast-import` would take a rename of it for a change of the old name. */
+const EXACT_NAMES = {
+  GIT_CONFIG_PARAMETERS: joined(" ", process.env.GIT_CONFIG_PARAMETERS, "'core.ignorecase=false'"),
 };
 
 export async function makeBranch(loop: Loop, typed: string): Promise<void> {
@@ -31,7 +31,7 @@ export async function makeBranch(loop: Loop, typed: string): Promise<void> {
     );
   if (state.unsaved && !driver.on && !elsewhere) {
     const snapshots = new Snapshots(repository);
-    await chain.addLate(await snapshots.begin(), state.unsaved);
+    await chain.addLate(await snapshots.begin(state), state.unsaved);
     snapshots.forget();
   }
   const [history, head] = [await readChain(repository, chainOf(state)), await repository.commitOf("HEAD")];
@@ -40,7 +40,8 @@ export async function makeBranch(loop: Loop, typed: string): Promise<void> {
   if (movedSince && (await repository.descends(head, history.base)))
     Object.assign(history, { base: head, baseAt: Infinity });
   const name = splitWords(typed).join(" ") || `loop-${state.owner.session.slice(-8)}`;
-  display.say(await new Branch(repository, history, name).make(state.head || "HEAD"));
+  const { text, warning } = await new Branch(repository, history, name).make(state.head || "HEAD");
+  display.say(text, warning ? "warning" : "info");
 }
 
 /** Makes or extends one branch of ordinary commits. */
@@ -57,36 +58,44 @@ class Branch {
     this.ref = `refs/heads/${name}`;
   }
 
-  /** `roundsHead` is where the last round left HEAD. Gives what the user is told. */
-  async make(roundsHead: string): Promise<string> {
+  /** `roundsHead` is where the last round left HEAD. Gives what the user is told, and warned of. */
+  async make(roundsHead: string): Promise<{ text: string; warning?: Part }> {
     const {
       repository,
       name,
       history: { base },
     } = this;
     const [old, reached] = await this.admit();
-    const whole = await outline(repository, this.history, base);
     // Once the user has taken the branch's work and gone on, so does the branch.
     const start = old && !(await repository.descends(base, old)) ? old : base;
+    const whole = await outline(repository, this.history, base);
     const { commits } = old ? await outline(repository, this.history, start, reached) : whole;
     if (commits.length > 0) await this.write(start, commits);
-    else if (!old) return "No kept round has work that HEAD lacks, so no branch was made.";
+    else if (!old) return { text: "No kept round has work that HEAD lacks, so no branch was made." };
     const count = commits.length && plural(commits.length, old ? "more commit" : "commit");
     const range = [roundsHead, `^${this.ref}`, `^${base || this.ref}`];
-    const own = Number(await repository.line(["rev-list", "--count", "--ignore-missing", ...range, "--"]));
-    return joined(
+    const repeated = Number(
+      await repository.line(["rev-list", "--count", "--ignore-missing", ...range, "--"]),
+    );
+    const warning = allNames(
+      "These may also hold uncommitted work of yours, which is in the branch too",
+      whole.mixed,
+    );
+    const text = joined(
       "\n",
       `The branch ${name} has ${count || "every kept round"}. To read it:`,
-      `  git log -p ${base && `${base.slice(0, 10)}..`}${shellWord(name)}`,
-      own && `The model, or you, made ${plural(own, "commit")} during rounds. The branch repeats that work.`,
-      allNames("These may also hold uncommitted work of yours, which is in the branch too", whole.mixed),
+      `  git log -p ${base && `${base.slice(0, 10)}..`}${shellWord(this.ref)} --`,
+      repeated &&
+        `The model, or you, made ${plural(repeated, "commit")} during rounds. The branch repeats that work.`,
+      warning,
       allNames("Left out, as git ignores them", whole.ignored),
       allNames("Your files differ from the branch in", await repository.differingFrom(this.ref)),
       (await repository.isSet("commit.gpgSign", false)) &&
         "Despite commit.gpgSign, the commits are unsigned.",
       await this.howToTake(),
-      whole.mixed.length === 0 && (await this.howToUndo()),
+      !warning && (await this.howToUndo()),
     );
+    return { text, warning };
   }
 
   /** The commit that the branch is at, if it exists, and the place in the chain that it has reached. */
@@ -100,8 +109,8 @@ class Branch {
       throw new Refusal(`The branch ${name} is checked out, ${stays}`);
     const old = await repository.commitOf(ref);
     if (!old) return [old];
-    const format = `--format=%(trailers:key=${TRAILER},valueonly)`;
-    const source = await repository.line(["log", "-1", "--no-show-signature", format, old, "--"]);
+    const message = await repository.line(["log", "-1", "--no-show-signature", "--format=%B", old, "--"]);
+    const source = message.split(`\n${TRAILER}: `).at(-1)?.split("\n")[0] ?? "";
     if (!this.history.commits.includes(source))
       throw new Refusal(`The branch ${name} holds other commits, ${stays}`);
     return [old, this.history.commits.indexOf(source)];
@@ -110,9 +119,11 @@ class Branch {
   /** One process writes all commits. It signs none, and moves a branch only forwards. */
   private async write(start: string, commits: ChainRound[]): Promise<void> {
     const { repository } = this;
-    const named = await repository.succeeds(["var", "GIT_COMMITTER_IDENT"], { env: STRICT_IDENTITY });
-    const who = (role: string) =>
-      repository.line(["var", `GIT_${role}_IDENT`], { env: named ? {} : LOOP_IDENTITY });
+    // Each is whom `git commit` would name. Where that would fail, it is the loop.
+    const who = (role: string): Promise<string> => {
+      const asking = ["var", `GIT_${role}_IDENT`];
+      return repository.line(asking).catch(() => repository.line(asking, { env: LOOP_IDENTITY }));
+    };
     const people = `author ${await who("AUTHOR")}\ncommitter ${await who("COMMITTER")}`;
     const stream = commits.flatMap((round, i) => {
       const message = toBytes(branchMessage(round));
@@ -125,19 +136,26 @@ class Branch {
         ),
       ];
     });
-    await repository.run(["fast-import", "--quiet", "--done"], { input: `${stream.join("\n")}\ndone\n` });
+    await repository.run(["fast-import", "--quiet", "--done"], {
+      input: `${stream.join("\n")}\ndone\n`,
+      env: EXACT_NAMES,
+    });
   }
 
-  /** Git refuses a merge while the files hold the same work uncommitted. */
+  /**
+   * Git refuses a merge while the files hold the same work uncommitted. The commands have the whole ref, which no tag
+   * or file can stand for, and the options that a setting could turn round.
+   */
   private async howToTake(): Promise<Part> {
     const { repository, ref } = this;
-    const [head, name] = [await repository.commitOf("HEAD"), shellWord(this.name)];
+    const [head, name] = [await repository.commitOf("HEAD"), shellWord(ref)];
     if (await repository.descends(head, ref)) return undefined;
     const work = differences(await repository.files(this.history.base), await repository.files(ref));
     const uncommitted = new Set(await repository.differingFrom(head));
-    if (!work.some(({ path }) => uncommitted.has(path))) return `To take the work:\n  git merge ${name}`;
+    if (!work.some(({ path }) => uncommitted.has(path)))
+      return `To take the work:${pasteable("git merge --ff --no-squash --commit --no-edit", name, " \\")}`;
     const effect = "(this unstages, and changes no file):";
-    const reset = `git reset -q ${name}${statOf(join(repository.ctx.cwd, this.name)) ? " --" : ""}`;
+    const reset = `git reset -q ${name} --`;
     if (!head) return `To take the work ${effect}\n  ${reset}`;
     return (await repository.descends(ref, head))
       ? `To take the work ${effect}${pasteable(`git merge-base --is-ancestor HEAD ${name} &&`, reset)}`
@@ -148,28 +166,28 @@ class Branch {
     const { repository } = this;
     const base = (this.history.base || (await repository.line(["mktree"]))).slice(0, 10);
     const input = await repository.bytes(["diff-tree", "-p", "--binary", base, this.ref]);
-    if (!(await repository.succeeds(["apply", "-R", "--check"], { input }))) return undefined;
-    const diff = `git diff-tree -p --binary ${base} ${shellWord(this.name)} -- :/ |`;
-    return `To undo only that work:${pasteable(diff, 'git -C "$(git rev-parse --show-toplevel)" apply -R')}`;
+    if (!(await repository.succeeds([...UNAPPLY.split(" "), "--check"], { input }))) return undefined;
+    const diff = `git diff-tree -p --binary ${base} ${shellWord(this.ref)} -- :/ |`;
+    return `To undo only that work:\n  ${diff}\n    git -C "$(git rev-parse --show-toplevel)" \\\n    ${UNAPPLY}`;
   }
 }
 
 function branchMessage({ commit, title, facts, report, changes }: ChainRound): string {
-  const [, round, subject = ""] = /^Round (\d+): (.*)/.exec(title) ?? [];
-  const says = subject !== "(no report)" && saysSomething(subject);
-  const results = facts.filter((fact) => !/kept$/i.test(fact));
+  const [, round, subject = ""] = /^Round (\d+): (.*)/s.exec(title) ?? [];
+  const says = subject !== "(no report)" && headline(subject) === subject && saysSomething(subject);
+  const results = facts.filter((fact) => fact !== "Kept" && fact !== "Not kept");
   return joined(
     "\n\n",
     says ? subject : clip(`Change ${namesOf(changes)}`, SUBJECT),
-    report !== subject && report,
+    bodyOf(report, subject),
     [`Round: ${round}`, ...results].join("\n"),
     `${TRAILER}: ${commit}\n`,
   );
 }
 
 /** A command that an 80-column screen wraps could not be pasted into a shell. */
-function pasteable(first: string, second: string): string {
-  return `\n  ${first}${first.length + second.length + 3 > SCREEN_WIDTH ? "\n    " : " "}${second}`;
+function pasteable(first: string, second: string, atBreak = ""): string {
+  return `\n  ${first}${first.length + second.length + 3 > SCREEN_WIDTH ? `${atBreak}\n    ` : " "}${second}`;
 }
 
 function allNames(lead: string, paths: string[]): Part {

@@ -1,5 +1,6 @@
 // Reads the rounds that were kept from the chain.
-import { headOfOlderChain } from "../../older.ts";
+import { headOfOlderChain, roleOfOlderCommit } from "../../older.ts";
+import { type Role, ROLE_TRAILER } from "../chain.ts";
 import { type Change, fieldsOf, fileMode } from "../entries.ts";
 import { Repository } from "../repository.ts";
 
@@ -28,20 +29,32 @@ export async function readChain(repository: Repository, ref: string): Promise<Hi
   const history: History = { commits: [], rounds: [], last: "", base: "", baseAt: 0 };
   let before = "";
   for (const [at, text] of fieldsOf(log.toString()).entries()) {
-    const [, commit = "", time = "", title = "", body = ""] = /^(\w+) (\d+)\n(.*)\s*([^]*)/.exec(text) ?? [];
-    const [facts = "", ...rest] = body.trim().split("\n\n");
-    const head = /^Head: (\w+)$/.exec(facts)?.[1];
+    const [, commit = "", time = "", title = "", body = ""] =
+      /^(\w+) (\d+)\n([^\n]*)\s*([^]*)/.exec(text) ?? [];
+    const { role, head, facts, report } = readBody(title, body);
     if (head) Object.assign(history, { base: head.replace("none", ""), baseAt: at });
     else if (at === 0) history.base = await headOfOlderChain(repository, time);
-    const stays = !/^Before round \S+ \w/.test(title) && !/taken back$/i.test(facts);
-    const round = { at, commit, before, title, facts: facts.split("\n"), report: rest.join("\n\n") };
-    if (stays && title.startsWith("Round ")) history.rounds.push({ ...round, changes: [] });
-    if (stays) history.last = commit;
-    if (!title.endsWith("were put back")) before = commit;
+    if (role === "round") history.rounds.push({ at, commit, before, title, facts, report, changes: [] });
+    if (role === "round" || role === "files") history.last = commit;
+    if (role !== "put-back") before = commit;
     history.commits.push(commit);
   }
   await readChanges(repository, history.rounds);
   return history;
+}
+
+function readBody(
+  title: string,
+  body: string,
+): { role: Role; head?: string; facts: string[]; report: string } {
+  const paragraphs = body.trim().split("\n\n");
+  const trailers = new RegExp(`^(?:Head: (\\w+)\n)?${ROLE_TRAILER}: ([a-z-]+)$`).exec(
+    paragraphs.at(-1) ?? "",
+  );
+  const [first = "", ...rest] = trailers ? paragraphs.slice(0, -1) : paragraphs;
+  const facts = first.split("\n");
+  const role = (trailers?.[2] as Role | undefined) ?? roleOfOlderCommit(title, facts);
+  return { role, head: trailers?.[1] ?? /^Head: (\w+)$/.exec(first)?.[1], facts, report: rest.join("\n\n") };
 }
 
 async function readChanges(repository: Repository, rounds: ChainRound[]): Promise<void> {

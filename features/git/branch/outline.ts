@@ -2,18 +2,10 @@
 import * as fs from "node:fs";
 import { posix } from "node:path";
 import { SAVED_LATE } from "../chain.ts";
-import {
-  type Change,
-  type Entries,
-  type Entry,
-  fileMode,
-  fromBytes,
-  isLink,
-  isSame,
-  records,
-} from "../entries.ts";
+import { type Change, type Entries, type Entry, isSame } from "../entries.ts";
 import { ignoreRules, nestedRules } from "../ignored.ts";
 import { Repository } from "../repository.ts";
+import { cleaner } from "./cleaner.ts";
 import type { ChainRound, History } from "./history.ts";
 
 /** The commits of a branch. `mixed` paths hold more than the rounds' work, and `ignored` ones stay out. */
@@ -46,20 +38,25 @@ export async function outline(
   const ignored = await ignoredAmong(repository, held, ends);
   for (const path of ignored) byPath.delete(path);
 
-  const clean = await cleaner(repository, [...changes, ...ends]);
+  const clean = await cleaner(
+    repository,
+    [...[...byPath.values()].flat(), ...ends.filter(({ path }) => byPath.has(path))],
+    held,
+  );
   const [made, mixed] = [new Map(rounds.map((round) => [round, [] as Change[]])), new Set<string>()];
   for (const [path, steps] of byPath) {
     let from = held.get(path);
-    const isHeld = (entry?: Entry): boolean => isSame(entry, from) || isSame(clean(path, entry, from), from);
+    const isHeld = async (entry?: Entry): Promise<boolean> =>
+      isSame(entry, from) || isSame(await clean(path, entry, from), from);
     const all = steps.map((step, i) => ({
       ...step,
       later: (steps[i + 1] ?? { from: files.get(path) }).from,
     }));
-    const edits = editsInForce(all, isHeld, history.baseAt);
-    if (edits[0] && !isHeld(edits[0].from)) mixed.add(path);
+    const edits = await editsInForce(all, isHeld, history.baseAt);
+    if (edits[0] && !(await isHeld(edits[0].from))) mixed.add(path);
     for (const edit of edits) {
       if (!isSame(edit.to, edit.later) || edit.round.facts.includes(SAVED_LATE)) mixed.add(path);
-      const to = clean(path, edit === edits.at(-1) ? edit.later : edit.to, from);
+      const to = await clean(path, edit === edits.at(-1) ? edit.later : edit.to, from);
       if (!isSame(from, to)) made.get(edit.round)?.push({ path, from, to });
       from = to;
     }
@@ -69,37 +66,15 @@ export async function outline(
 }
 
 /** A path's edits count from the last time that the user made it what is `held`, by discarding or committing them. */
-function editsInForce(edits: Edit[], isHeld: (entry?: Entry) => boolean, baseAt: number): Edit[] {
-  const isSettled = ({ to, later, round }: Edit): boolean =>
-    isHeld(later) && (!isSame(to, later) || round.at < baseAt);
-  return edits.slice(edits.findLastIndex(isSettled) + 1);
-}
-
-/** What `git add` would make of a version of a path, in place of the one that is `held`. */
-type Clean = (path: string, entry?: Entry, held?: Entry) => Entry | undefined;
-
-/** Git is asked only about the versions that it may change. */
-async function cleaner(repository: Repository, changes: Change[]): Promise<Clean> {
-  const versions = new Map<string, Entry & { path: string }>();
-  for (const { path, from, to } of changes)
-    for (const entry of [from, to])
-      if (entry && !isLink(entry)) versions.set(entry.id + path, { path, ...entry });
-  const asking = ["check-attr", "-z", "--stdin", "filter", "ident", "working-tree-encoding"];
-  const attributes = await repository.run(asking, { input: records(changes.map(({ path }) => path)) });
-  const rows = [...attributes.matchAll(/([^\0]+)\0[^\0]+\0([^\0]*)\0/g)];
-  const filtered = new Set(rows.flatMap(([, path, value]) => (value === "unspecified" ? [] : path)));
-  const ids = new Map<string, string>();
-  for await (const [{ id, path }, input] of repository.contents([...versions.values()])) {
-    const hashing = ["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"];
-    if (filtered.has(path) || input.includes("\r"))
-      ids.set(id + path, await repository.line(hashing, { input }));
+async function editsInForce(
+  edits: Edit[],
+  isHeld: (entry?: Entry) => Promise<boolean>,
+  baseAt: number,
+): Promise<Edit[]> {
+  for (const [i, { to, later, round }] of [...edits.entries()].toReversed()) {
+    if ((!isSame(to, later) || round.at < baseAt) && (await isHeld(later))) return edits.slice(i + 1);
   }
-  const trustsModes = await repository.isSet("core.fileMode", true);
-  return (path, entry, held) => {
-    if (!entry || isLink(entry)) return entry;
-    const usual = held && !isLink(held) ? held.mode : fileMode("100644");
-    return { id: ids.get(entry.id + path) ?? entry.id, mode: trustsModes ? entry.mode : usual };
-  };
+  return edits;
 }
 
 /** The new paths that git ignores here, or would by the branch's own .gitignore files. One in the index is wanted. */

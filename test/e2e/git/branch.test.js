@@ -107,6 +107,7 @@ sideBySide("/loop-branch", () => {
     async (box) => {
       const git = gitIn(box);
       git("init", "-q");
+      git("config", "user.useConfigOnly", "true");
       await print(box, "/loop Work --checkpoint --max 1");
       const { stderr } = await print(box, "--continue", "/loop-branch");
       assert.equal(git("log", "--format=%an: %s", /branch (\S+) has/.exec(stderr)[1]), "pi-loop: Change a\n");
@@ -135,7 +136,7 @@ sideBySide("/loop-branch", () => {
       assert.equal(git("status", "--short"), " M project/test/run.sh\n");
       const name = /branch (\S+) has/.exec(screen)[1];
       await terminal.type("/loop-branch");
-      await terminal.shows(new RegExp(`every kept round[^]*git merge ${name}\\n`));
+      await terminal.shows(new RegExp(`every kept round[^]*git merge [^]*refs/heads/${name}\\n`));
       git("restore", "--source", name, "--", ".", ":!project/test");
       paste(box, "To take the work \\(", screen);
       assert.deepEqual(
@@ -167,7 +168,7 @@ sideBySide("the branch is the files", () => {
       git("stash", "-u");
       assert.match(
         await pi.command("/loop-branch night"),
-        /git ignores them: \.env[^]*unsigned[^]*git merge night/,
+        /git ignores them: \.env[^]*unsigned[^]*git merge .*night/,
       );
       assert.equal(changed(git), ".gitignore\n");
     },

@@ -1,23 +1,52 @@
-// What people type from habit, and what models answer.
-import { existsSync, rmSync } from "node:fs";
-import { join } from "node:path";
-import { assert, rounds, scenario, sideBySide, startPi } from "../../harness/scenario.js";
+// What has changed, in a loop without checkpoints.
+import {
+  assert,
+  bash,
+  commitAll,
+  rounds,
+  scenario,
+  sideBySide,
+  sharedPi,
+  startPi,
+  until,
+} from "../../harness/scenario.js";
 
-sideBySide("commands", () => {
+sideBySide("a plain loop", () => {
   scenario(
-    "a plain loop spawns no git",
-    { files: { "bin/git": "#!/bin/sh\ntouch ../git-ran\nexit 1\n" }, script: rounds() },
+    "asks git only as it starts and ends",
+    { files: { "bin/git": "#!/bin/sh\necho >> ../git-ran\nexit 1\n" }, script: rounds() },
     async (box) => {
       box.env.PATH = `${box.project}/bin:${box.env.PATH}`;
       const pi = await startPi(box);
-      const trace = join(box.root, "git-ran");
-      rmSync(trace, { force: true });
-      await pi.type("/loop Work --max 2");
+      box.write({ "../git-ran": "" });
+      await pi.type("/loop Work --max 5");
       await pi.notice(/--max limit/);
-      assert.ok(!existsSync(trace));
-      await pi.type("/loop Work --max 1 --unstick");
-      await box.round(3);
-      assert.ok(existsSync(trace));
+      assert.equal(box.peek("../git-ran").length, 2);
+    },
+  );
+
+  scenario(
+    "is not slowed while the same call makes new files",
+    { script: rounds({ act: () => bash("mktemp -p . >/dev/null") }) },
+    async (box) => {
+      commitAll(box);
+      const pi = await sharedPi(box);
+      await pi.type("/loop Work --max 9");
+      await pi.notice(/--max limit/);
+      assert.ok(box.requests.every(({ instruction }) => !instruction.includes("nothing new")));
+    },
+  );
+
+  scenario(
+    "is slowed when it looks at finished work in one of seven ways",
+    { script: rounds({ act: (n) => bash(`echo ${n % 7}`) }) },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type("/loop Work");
+      const told = await until(() =>
+        box.requests.find(({ instruction }) => instruction.includes("nothing new")),
+      );
+      assert.equal(told.round, 11);
     },
   );
 });

@@ -46,3 +46,18 @@ test("an excerpt stays within its room, and is never empty", () => {
     numRuns: 30,
   });
 });
+
+test("a failure stays whatever letters it holds, and a crash is one", () => {
+  const filler = Array.from({ length: 500 }, (_, i) => `step ${i} of the build`).join("\n");
+  for (const line of [
+    "KeyError: 'PASSWORD'",
+    "AssertionError: expected PASS",
+    "E  assert reply == ok",
+    "FAILED test_BYPASS",
+    "Segmentation fault (core dumped)",
+    "Traceback (most recent call last):",
+    "Killed",
+  ]) {
+    assert.ok(excerpt(`${filler}\n${line}\n${filler}`, 1000).includes(line), line);
+  }
+});

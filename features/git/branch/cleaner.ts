@@ -1,0 +1,87 @@
+// What `git add` would make of a file's bytes: its filters, line ends and mode.
+import * as fs from "node:fs";
+import { join, posix } from "node:path";
+import {
+  type Change,
+  type Entries,
+  type Entry,
+  fileMode,
+  foldersAbove,
+  fromBytes,
+  isLink,
+  parentOf,
+  records,
+  toBytes,
+} from "../entries.ts";
+import { lstatOf } from "../ignored.ts";
+import { Repository } from "../repository.ts";
+
+/** What a version of a path becomes, where the index has the one that is `held`. */
+type Clean = (path: string, entry?: Entry, held?: Entry) => Promise<Entry | undefined>;
+
+/** Git is asked only about the versions that it may change. */
+export async function cleaner(repository: Repository, changes: Change[], start: Entries): Promise<Clean> {
+  const paths = [...new Set(changes.map(({ path }) => path))];
+  const all = [...changes.flatMap(({ from, to }) => [from, to]), ...paths.map((path) => start.get(path))];
+  const versions = new Map(all.filter((entry) => entry !== undefined).map((entry) => [entry.id, entry]));
+  const withCr = new Set<string>();
+  for await (const [{ id }, content] of repository.contents([...versions.values()])) {
+    if (content.includes("\r")) withCr.add(id);
+  }
+  const filtered = await filteredAmong(repository, paths);
+  const trustsModes = await repository.isSet("core.fileMode", true);
+  const known = new Map<string, string>();
+
+  const cleanId = async (path: string, entry: Entry, held?: Entry): Promise<string> => {
+    if (!filtered.has(path) && !withCr.has(entry.id)) return entry.id;
+    // Git converts no line ends of its own accord where the index has CRLF.
+    const indexed =
+      held && !isLink(held) && (withCr.has(held.id) || filtered.has(path)) && withCr.has(entry.id)
+        ? held
+        : undefined;
+    const key = `${entry.id} ${indexed?.id} ${path}`;
+    const id =
+      known.get(key) ??
+      (await (indexed ? addOver(repository, path, entry, indexed) : addAnew(repository, path, entry)));
+    known.set(key, id);
+    return id;
+  };
+  return async (path, entry, held) => {
+    if (!entry || isLink(entry)) return entry;
+    const usual = held && !isLink(held) ? held.mode : fileMode("100644");
+    return { id: await cleanId(path, entry, held), mode: trustsModes ? entry.mode : usual };
+  };
+}
+
+async function filteredAmong(repository: Repository, paths: string[]): Promise<Set<string>> {
+  const asking = ["check-attr", "-z", "--stdin", "filter", "ident", "working-tree-encoding"];
+  const attributes = await repository.run(asking, { input: records(paths) });
+  const rows = [...attributes.matchAll(/([^\0]+)\0[^\0]+\0([^\0]*)\0/g)];
+  return new Set(rows.flatMap(([, path = "", value]) => (value === "unspecified" ? [] : path)));
+}
+
+async function addAnew(repository: Repository, path: string, { id }: Entry): Promise<string> {
+  const input = await repository.bytes(["cat-file", "blob", id]);
+  return repository.line(["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"], { input });
+}
+
+/** `hash-object` reads no index, so the file is really added: in a scratch tree that has the same attributes. */
+function addOver(repository: Repository, path: string, { id }: Entry, held: Entry): Promise<string> {
+  return repository.withScratch(async (scratch) => {
+    const [tree, index] = [join(scratch, "tree"), join(scratch, "index")];
+    const inTree = (name: string): Buffer => Buffer.from(`${toBytes(tree)}/${name}`, "latin1");
+    fs.mkdirSync(inTree(parentOf(path)), { recursive: true });
+    for (const folder of ["", ...foldersAbove(path)]) {
+      const name = posix.join(folder, ".gitattributes");
+      if (lstatOf(repository.at(name))) fs.copyFileSync(repository.at(name), inTree(name));
+    }
+    fs.writeFileSync(inTree(path), await repository.bytes(["cat-file", "blob", id]));
+    const call = { index, cwd: tree, env: { GIT_WORK_TREE: tree } };
+    await repository.run(["update-index", "-z", "--index-info"], {
+      ...call,
+      input: records([`100644 ${held.id}\t${path}`]),
+    });
+    await repository.run(["update-index", "-z", "--stdin"], { ...call, input: records([path]) });
+    return (await repository.files(undefined, index)).get(path)?.id ?? id;
+  });
+}
