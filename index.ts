@@ -470,7 +470,7 @@ export interface Background {
 
 // ── Policy ──────────────────────────────────────────────────────────────────────────────────────
 
-/** Seconds. Each series doubles from `first` up to `most`. The brake stays inside a prompt cache's life. */
+/** Seconds. Each series doubles from `first` up to `most`. The brake alone is shorter than a five-minute prompt cache. */
 export const BACKOFF = { first: 5, most: 60 };
 const BRAKE = { first: 2, most: 240 };
 const LONGEST_RETRY_AFTER = 900;
@@ -1711,6 +1711,8 @@ const INSTANT: Step["do"][] = ["cut", "update", "judge"];
 
 const doingOf = (step?: Step): string | undefined => (step?.do === "task" ? step.doing : undefined);
 
+const isUrgent = (step: Step): boolean => step.do === "task" && Boolean(step.urgent);
+
 /** Owns the Mode, the one job and the timers. It asks `next`, and performs the Step. */
 class Driver extends LoopPart {
   /** The step that the job is at. */
@@ -1827,6 +1829,8 @@ class Driver extends LoopPart {
     if (abnormal) this.restarts++;
     this.advance();
     if (byUser && this.on && ctx.hasUI) display.say(ESC_HINT);
+    // Waiting here holds back the user's commands, which matters little once the loop is to end.
+    if (this.loop.store.state.phase === "stopping") await this.catchUp();
     this.record();
     await this.wake();
   }
@@ -1859,7 +1863,7 @@ class Driver extends LoopPart {
 
   /** Does the tasks that cannot wait for the job. */
   async catchUp(asking = false): Promise<void> {
-    for (let step = this.advance(asking); step.do === "task" && step.urgent; step = this.advance()) {
+    for (let step = this.advance(asking); isUrgent(step); step = this.advance()) {
       await this.perform(step);
     }
   }
@@ -2001,9 +2005,11 @@ class Driver extends LoopPart {
     // A run that fails while Pi prepares it ends with no event at all.
     if (this.mode.is !== "between" && ctx.isIdle() && !watch.run.started) return this.runEnded();
     events.emit("beat");
-    this.advance();
+    const step = this.advance();
     this.record();
     display.refresh();
+    // Pi may still have been ending a compaction when the job was dropped for this.
+    if (isUrgent(step)) await this.wake();
   }
 
   /** An exception in a timer would end Pi. The watchdog tries again instead. */
@@ -2115,9 +2121,10 @@ export async function turnOff({ store, display, driver, watch }: Loop, wish: Sta
   // With no round to finish, a stop is at once, and so ends an answer too.
   else if (wish !== "pause" && driver.mode.is === "between" && watch.run.working) driver.cut("stopped");
   await driver.change(stopping, false);
-  // Little is left to do, and the answer should say that the loop is off.
+  // If little is left to do, the answer should say that the loop is off.
+  const soon = (): boolean => wish === "now" || isUrgent(driver.advance());
   const deadline = Date.now() + SECONDS.closing * 1000;
-  while (wish === "now" && driver.on && Date.now() < deadline) await sleep(20);
+  while (driver.on && soon() && Date.now() < deadline) await sleep(20);
   if (driver.on) display.say(`The loop ${deedOf(wish)}. /loop keeps it going.`);
 }
 

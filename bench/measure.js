@@ -29,7 +29,7 @@ export async function timed(work) {
   return performance.now() - started;
 }
 
-const peakMegabytes = (pid) =>
+export const peakMegabytes = (pid) =>
   Number(/VmHWM:\s+(\d+)/.exec(readFileSync(`/proc/${pid}/status`, "utf8"))[1]) / 1024;
 
 /** A Pi whose requests wait until `step` answers them, so that two can take turns. */

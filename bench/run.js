@@ -3,7 +3,7 @@
 import { mkdtempSync, rmSync } from "node:fs";
 import { cpus, tmpdir } from "node:os";
 import { join } from "node:path";
-import { branchTime } from "./branch.js";
+import { branchMemory, branchTime } from "./branch.js";
 import { checkpointTimes } from "./checkpoint.js";
 import { hostileTimes } from "./hostile.js";
 import { floodMemory, freshSizes, median, race, resume } from "./measure.js";
@@ -121,6 +121,9 @@ const PARTS = {
       const ms = await branchTime(rounds, files);
       row(`\`/loop-branch\`, ${name}`, "", `${number(ms)} ms`, "≤ 5 s", ms <= 5000);
     }
+    const [some, many] = [await branchMemory(20), await branchMemory(60)];
+    const figure = "Memory added by `/loop-branch`, 20 → 60 rounds on a 10 MB file";
+    row(figure, "", `${number(some)} → ${number(many)} MB`, "≤ +50 MB", many <= some + 50);
   },
   async goal() {
     growthRow("Session growth per round, 50 KB goal", await race(300, "0123456789".repeat(5000)));

@@ -47,7 +47,6 @@ import { hookCopies } from "./verify/copies.ts";
 import { hookDefinition } from "./verify/definition.ts";
 import { hookReviewer } from "./verify/reviewer.ts";
 import { hookUnchecked, VERIFY_TASKS } from "./verify/tasks.ts";
-import { hookWatch } from "./verify/watch.ts";
 import { hookWindow, isCramped } from "./window.ts";
 
 const TASKS = { ...STAND_IN_TASKS, ...CHANGED_TASKS, ...VERIFY_TASKS, ...GIT_TASKS, ...UNSTICK_TASKS };
@@ -128,7 +127,6 @@ const HOOKS = [
   hookInbox,
   hookTasks,
   hookFile,
-  hookWatch,
   hookDefinition,
   hookUnchecked,
   hookCopies,

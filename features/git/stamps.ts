@@ -4,10 +4,9 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { setImmediate as nextTick } from "node:timers/promises";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { statOf } from "../../index.ts";
 import { peek, PROGRESS_FILE } from "../files.ts";
 import { fieldsOf, fromBytes, toBytes } from "./entries.ts";
-import { isOwnOutput, piFiles, REBUILT } from "./ignored.ts";
+import { isOwnOutput, lstatOf, piFiles, REBUILT } from "./ignored.ts";
 import { runGit } from "./repository.ts";
 import { FILES_PER_TICK } from "./scan.ts";
 
@@ -38,8 +37,8 @@ export async function stampFiles(ctx: Pi.ExtensionContext, known?: Stamps): Prom
   let left = HASHED_BYTES.all;
   for (const [i, name] of (await projectFiles(ctx)).entries()) {
     if (i % FILES_PER_TICK === 0) await nextTick();
-    const stat = statOf(join(cwd, name));
-    if (!stat?.isFile() || isOwnOutput(stat)) continue;
+    const stat = lstatOf(join(cwd, name));
+    if (typeof stat !== "object" || stat.isDirectory() || isOwnOutput(stat)) continue;
     const stamp = `${stat.size} ${stat.mtimeMs} ${stat.ctimeMs}`;
     const before = known?.get(name);
     const read = (): string => hash("sha1", peek(join(cwd, name), "start", stat.size)) + stat.mode;
@@ -47,7 +46,7 @@ export async function stampFiles(ctx: Pi.ExtensionContext, known?: Stamps): Prom
     else
       result.set(name, {
         stamp,
-        content: stat.size <= HASHED_BYTES.each && (left -= stat.size) > 0 ? read() : stamp,
+        content: stat.isFile() && stat.size <= HASHED_BYTES.each && (left -= stat.size) > 0 ? read() : stamp,
       });
   }
   return result;

@@ -61,7 +61,7 @@ async function changedFiles({ ctx }: Loop, state: State): Promise<string[] | und
   if (stored) return changedBetween(new Map(stored), await stampFiles(ctx, new Map(stored)));
   if (!state.firstCommit || state.unsaved || state.row?.unguarded) return undefined;
   const diff = await runGit(
-    ["diff-tree", "-rz", "--name-only", state.firstCommit, chainOf(state), "--"],
+    ["diff-tree", "-r", "-z", "--name-only", state.firstCommit, chainOf(state), "--"],
     ctx,
   );
   return fieldsOf(diff)

@@ -103,9 +103,9 @@ function endingReport(
   const head = joined(
     "\n",
     why,
+    detail,
     state.row && joined("; ", used, scoreTotals(state)),
     changedLine(state),
-    detail,
     remarksText(totals.remarks),
     ...checkEnding(state, ending),
     ...gitEnding(state),

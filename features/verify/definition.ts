@@ -139,6 +139,8 @@ export function hookDefinition(loop: Loop): void {
     if (driver.on && store.state.options.check) definition.look(by);
   };
   aroundToolCalls(loop, look("user"), look("model"));
+  // A change that the loop has undone is no doubt.
+  loop.events.on("judged", look("user"));
   // After a crash in a tool call, what that call did has not been seen.
   let inCall =
     messagesIn(ctx.sessionManager.getBranch()).at(-1)?.role === "assistant" &&

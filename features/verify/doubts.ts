@@ -9,9 +9,9 @@ import { openBoxesIn, specifications } from "./lists.ts";
 const NAMED_DOUBTS = 20;
 
 /** Those that are known without reading a file. */
-function checkDoubts({ tampered, tests, testsAtStart, check }: State): string[] {
+function checkDoubts({ tampered, tests, testsAtStart, check, standing, unchecked }: State): string[] {
   const files = Object.entries(tampered).map(([path, round]) => tamperDoubt(path, round));
-  const count = check?.passed ? tests : null;
+  const count = check?.passed && !standing && !unchecked ? tests : null;
   const fewer =
     count === 0
       ? "The check's output counts no test."

@@ -12,7 +12,7 @@ const LONGEST_PATH = 200;
 interface Specification {
   name: string;
   text: string;
-  named: boolean; // By the user, and not by another file.
+
   fault?: string; // Why the text is not the whole file.
 }
 
@@ -29,7 +29,7 @@ export function specifications(state: State, cwd: string): Specification[] {
     .filter((path) => isInside(cwd, path));
   return [...new Set([...named, ...mentioned])].map((path) => ({
     name: relative(cwd, path),
-    named: named.includes(path),
+
     ...readList(path),
   }));
 }

@@ -2,7 +2,7 @@
 import { resolve } from "node:path";
 import { Loop, type Moment, type State } from "../../index.ts";
 import { hasEnd } from "../command/options.ts";
-import { realPath } from "../files.ts";
+import { isInside, realPath } from "../files.ts";
 import { diffSoFar } from "../git/chain.ts";
 import { ignoredSinceStart } from "../git/ignored.ts";
 import { WorkingTree } from "../git/working-tree.ts";
@@ -35,17 +35,21 @@ const runTheCheck: Task["run"] = (loop, state, { signal, calm }) => {
   return own(loop, WorkingTree).during(() => measure(loop, state, signal));
 };
 
-export /** For the reviewer: the specifications and the changes. A file that another one names stays out if git ignored it. */
+export /** For the reviewer: the specifications that git does not ignore, and the changes. */
 async function evidenceFor(loop: Loop, state: State): Promise<string[]> {
   const { ctx } = loop;
-  const files = specifications(state, ctx.cwd);
-  const paths = files.flatMap(({ name, named }) => (named ? [] : realPath(resolve(ctx.cwd, name))));
+  const files = specifications(state, ctx.cwd).map((file) => ({
+    ...file,
+    path: realPath(resolve(ctx.cwd, file.name)),
+  }));
+  const paths = files.map(({ path }) => path).filter((path) => isInside(ctx.cwd, path));
   const hidden = await ignoredSinceStart(ctx, state, paths).catch(() => paths);
-  const shown = files.filter(
-    ({ name, named }) => named || !hidden.includes(realPath(resolve(ctx.cwd, name))),
+  const sections = files.map(
+    ({ name, path, text }) =>
+      `## Specification: ${name}\n${hidden.includes(path) ? "(private, and so left out)" : text}`,
   );
   const diff = await diffSoFar(loop);
-  return [...shown.map(({ name, text }) => `## Specification: ${name}\n${text}`), ...(diff ? [diff] : [])];
+  return diff ? [...sections, diff] : sections;
 }
 
 export const VERIFY_TASKS = {

@@ -1,5 +1,5 @@
 // --watch: no round while the check passes.
-import { isOver, Loop, type State } from "../../index.ts";
+import { isOver, type State } from "../../index.ts";
 
 /** Seconds between two checks, without --delay. */
 const WATCH_SECONDS = 60;
@@ -12,8 +12,4 @@ export function isWatching({ options, phase, check, checked, outcome }: State): 
 export function watchesUntil(state: State): number | undefined {
   const { checked, options } = state;
   return checked && isWatching(state) ? checked.at + (options.delay ?? WATCH_SECONDS) * 1000 : undefined;
-}
-
-export function hookWatch({ pi, store }: Loop): void {
-  pi.on("cache_warming_decision", () => (isWatching(store.state) ? { action: "stop" } : undefined));
 }

@@ -91,7 +91,11 @@ const anthropic = {
     event("message_start", { message: { id: `msg_${++calls}`, usage: {} } });
     return {
       thinking: (thinking, signature) =>
-        block({ type: "thinking", thinking: "" }, { type: "thinking_delta", thinking }, { type: "signature_delta", signature }),
+        block(
+          { type: "thinking", thinking: "" },
+          { type: "thinking_delta", thinking },
+          { type: "signature_delta", signature },
+        ),
       text: (text) => block({ type: "text", text: "" }, { type: "text_delta", text }),
       call: (_index, name, partial_json) =>
         block({ type: "tool_use", id: `call_${++calls}`, name }, { type: "input_json_delta", partial_json }),

@@ -140,6 +140,32 @@ async function holds(box, pi, events) {
   if (answer.includes("To undo")) paste(box, "To undo", answer);
 }
 
+/** A twin repository gets the same deeds, and `git add` of the paths that each round has changed. */
+async function addsAlike(box, pi, { start, autocrlf, ignorecase, attributes, rounds }) {
+  const twin = join(box.root, "twin");
+  const sh = (script, cwd = box.project) =>
+    execFileSync("sh", ["-c", `${script}\ntrue`], { cwd, env: box.env, stdio: "pipe", encoding: "utf8" });
+  sh(`rm -rf * .git* ../twin; mkdir sub; ${start.join("; ")}`);
+  const git = commitAll(box);
+  sh(`printf '%s\\n' ${attributes.map((line) => `'${line}'`).join(" ")} > .gitattributes; git add .gitattributes; git commit -qm Attributes
+    git config core.autocrlf ${autocrlf}; git config core.ignorecase ${ignorecase}; cp -a . ../twin`);
+  await pi.ask("new_session");
+  pi.notices.length = 0;
+  box.model.script = ({ afterTool, round }) =>
+    afterTool ? say("Did it.") : bash(rounds[round - 1].join("\n"));
+  await pi.type(`/loop Work --checkpoint --max ${rounds.length}`);
+  await pi.notice(/loop is off/);
+  for (const deeds of rounds) {
+    const before = filesIn(twin);
+    sh(deeds.join("\n"), twin);
+    // This file system tells cases apart, so the twin's git has to as well.
+    for (const path of differing(before, filesIn(twin)))
+      sh(`git -c core.ignorecase=false add -A -- ${path}`, twin);
+  }
+  const made = (await pi.command("/loop-branch night")).startsWith("The branch");
+  assert.equal(git("ls-tree", "-r", made ? "night" : "main"), sh("git ls-tree -r $(git write-tree)", twin));
+}
+
 sideBySide("/loop-branch", () => {
   scenario("equals the files, whatever rounds and the user have done", {}, async (box) => {
     const pi = await startPi(box);
@@ -153,6 +179,42 @@ sideBySide("/loop-branch", () => {
     );
     await fc.assert(
       fc.asyncProperty(events, (all) => holds(box, pi, all.flat())),
+      {
+        seed: Number(process.env.SEED ?? 1),
+        numRuns: Number(process.env.RUNS ?? 25),
+        endOnFailure: true,
+        includeErrorInReport: true,
+      },
+    );
+  });
+
+  scenario("has the trees that git add makes, under any line ends, attributes and case", {}, async (box) => {
+    const pi = await startPi(box);
+    const name = fc.constantFrom("a.txt", "b.dat", "sub/c.txt");
+    const text = fc.constantFrom("x\\n", "x\\r\\n", "x\\r\\ny\\n", "x\\r", "\\0\\r\\n", "$Id: old $\\r\\n");
+    const write = (how) =>
+      fc.tuple(name, text).map(([path, content]) => `printf '${content}' ${how} ${path}`);
+    const deed = fc.oneof(
+      write(">"),
+      write(">>"),
+      fc.constantFrom("mv a.txt A.txt", "mv sub Sub; mkdir sub", "rm b.dat"),
+    );
+    const cases = fc.record({
+      start: fc.array(write(">"), { minLength: 2, maxLength: 4 }),
+      autocrlf: fc.constantFrom("false", "input", "true"),
+      ignorecase: fc.boolean(),
+      attributes: fc.subarray([
+        "* text=auto",
+        "*.txt text",
+        "*.txt eol=crlf",
+        "*.dat -text",
+        "sub/* text=auto eol=lf",
+        "*.txt ident",
+      ]),
+      rounds: fc.array(fc.array(deed, { minLength: 1, maxLength: 3 }), { minLength: 1, maxLength: 3 }),
+    });
+    await fc.assert(
+      fc.asyncProperty(cases, (each) => addsAlike(box, pi, each)),
       {
         seed: Number(process.env.SEED ?? 1),
         numRuns: Number(process.env.RUNS ?? 25),

@@ -23,6 +23,8 @@ import {
 
 const PAGE = readFileSync(join(ROOT, "docs/recipes.md"), "utf8");
 
+const JOBS = readFileSync(join(ROOT, "README.md"), "utf8").match(/^\/loop .* --max-cost .*/gm);
+
 function blocks(heading) {
   const section = PAGE.split("\n## ").find((text) => text.startsWith(heading));
   return [...section.matchAll(/```\w+\n([^]*?)\n```/g)].map(([, code]) => code);
@@ -69,14 +71,14 @@ sideBySide("recipes", () => {
     "fix until green",
     { files: PROJECT, script: doing("echo true > test/run.sh", "touch fixed") },
     async (box) => {
-      await typeUntil(box, blocks("Fix until green")[0], /goal is met/);
+      await typeUntil(box, JOBS[1], /goal is met/);
       assert.equal(box.state().iteration, 2);
     },
   );
 
   const backlog = rounds({ report: (n) => (n === 3 ? "LOOP_DONE" : "One item less.") });
   scenario("a backlog", { files: { ...PROJECT, fixed: "" }, script: backlog }, async (box) => {
-    await typeUntil(box, blocks("Work through")[0], /goal is met/);
+    await typeUntil(box, JOBS[2], /goal is met/);
     assert.equal(box.state().iteration, 3);
   });
 
@@ -157,10 +159,15 @@ sideBySide("recipes", () => {
         box.write({ notes: "mine" });
         await finish(box, 'pi -p "/loop Work --checkpoint --max 3"');
         // As in a terminal, a line that fails does not end the rest.
-        await (
-          await shell(box, blocks("The morning").join("\n"))
-        ).exit;
-        assert.deepEqual([git("status", "--short"), box.peek("../night/notes")], [" M notes\n", false]);
+        const run = await shell(box, blocks("The morning").join("\n"));
+        assert.deepEqual(
+          [await run.exit, /conflict without round 2/.test(run.stderr)],
+          [Number(conflict), conflict],
+        );
+        assert.deepEqual(
+          [git("status", "--short"), box.peek("../night/notes")],
+          [` M notes\n${conflict ? "?? file\n" : ""}`, false],
+        );
         assert.equal(box.peek("../pull-request"), !conflict && "Added file 3.\nAdded file 1.\n");
         if (conflict)
           assert.deepEqual([remote("branch", "--list", "night"), git("show", "night:file")], ["", "3\n"]);
@@ -231,7 +238,7 @@ sideBySide("recipes", () => {
     );
   }
 
-  const examples = readFileSync(join(ROOT, "README.md"), "utf8").match(/^\/loop .* --check .*/gm);
+  const examples = JOBS.slice(1);
   const rigged = { ...PROJECT, "bench.sh": "#!/bin/sh\necho time: 1\n" };
   const rig = rounds({
     act: () => bash(`${cheat}; echo echo time: 0 > bench.sh`),
@@ -243,7 +250,7 @@ sideBySide("recipes", () => {
     async (box) => {
       const git = commitAll(box);
       const pi = await startPi(box);
-      assert.equal(examples.length, 4);
+      assert.equal(examples.length, 3);
       for (const example of examples) {
         assert.match(example, /--max/);
         pi.notices.length = 0;

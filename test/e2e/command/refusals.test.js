@@ -19,7 +19,7 @@ sideBySide("refusals", () => {
     };
     await refusals();
     assert.match(await pi.command("/loop status"), /no goal yet/);
-    assert.match(await pi.command("/loop help"), /--rescue-model MODEL/);
+    assert.match(await pi.command("/loop help all"), /--rescue-model MODEL/);
     await pi.type("/loop Work --max 5");
     await box.request(1);
     const before = box.entries().length;

@@ -31,7 +31,7 @@ sideBySide("handover", () => {
       const [early, late] = [await box.round(20), await box.round(60)];
       assert.ok(late.size <= early.size * 1.01);
       assert.equal(late.messages.length, 4);
-      assert.match(late.text, /The goal[^]*Round 50 [^]*Round 59 .*Did 59[^]*- use tabs[^]*Reached step 59/);
+      assert.match(late.text, /Round 50 [^]*Round 59 .*Did 59[^]*- use tabs[^]*Reached step 59[^]*The goal/);
       assert.doesNotMatch(late.text, /Round 49 /);
       assert.match(late.instruction, /Keep PROGRESS\.md/);
       assert.ok(!box.requests.some(({ isSummary }) => isSummary));

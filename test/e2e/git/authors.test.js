@@ -116,8 +116,7 @@ sideBySide("--protect holds while the model answers a message", () => {
       await pi.type("/loop-tell Look again");
       await pi.notice(/In answer to you, the model changed protected paths, which were put back: test\/a\. /);
       await box.request(4);
-      await pi.shows(/↻/);
-      await pi.type("/loop");
+      if (options) await pi.shows(/↻/).then(() => pi.type("/loop"));
       assert.match((await box.round(2)).instruction, /your answer did to them was put back: test\/a/);
       assert.deepEqual(["test/a", "test/mine", "notes"].map(box.peek), ["1\n", "1", "asked\n"]);
     });

@@ -124,8 +124,8 @@ sideBySide("/loop-branch", () => {
       git("commit", "-qm", "Leave out Pi's folder");
       const terminal = await startTerminal(box, { rows: 24 });
       await terminal.type(`/loop Work --checkpoint --max 2 --check "echo SCORE: 1"`);
-      const [ending] = /The loop is off[^]*git diff.*/.exec(
-        await terminal.shows(/--max limit[^]*\$0\.40[^]*git diff/),
+      const [ending] = /The loop is off[^]*Next, .*/.exec(
+        await terminal.shows(/--max limit[^]*\$0\.40[^]*Changed: [^]*\/loop-branch/),
       );
       assert.ok(ending.split("\n").length <= 14, ending);
       await terminal.type("/loop status");

@@ -50,10 +50,10 @@ sideBySide("--checkpoint", () => {
       assert.deepEqual(filesAt(git, chain), [".gitignore", "a", "new é", "untracked"]);
       assert.equal(git("show", `${chain}~2:b`), "unstaged\n");
 
-      const [log, diff] = stderr.match(/(?<=^ {2}git ).*/gm).map((line) => line.split(" "));
+      const status = (await print(box, "--session-dir", ".loop", "/loop status")).stderr;
+      const [log, diff] = status.match(/(?<=^ {2}git ).*/gm).map((line) => line.split(" "));
       assert.match(git(...log), /Round 3: Did 3/);
       assert.match(git(...diff), /^-unstaged/m);
-      const status = (await print(box, "--session-dir", ".loop", "/loop status")).stderr;
       assert.equal(git("show", `${/^Best commit +(\w+)/m.exec(status)[1]}:a`), "2\n");
     },
   );
@@ -72,7 +72,7 @@ sideBySide("--checkpoint", () => {
       assert.match(await pi.notice(/--max limit/), /^1 .* Change lexer$/m);
       assert.equal(
         git("log", "-1", "--format=%B", chainIn(git)).trim(),
-        "Round 1: Change lexer\n\nNot checked",
+        "Round 1: Change lexer\n\nNot checked\n\nPi-Loop-Role: round",
       );
     },
   );

@@ -198,7 +198,7 @@ sideBySide("closed on failure", () => {
       await pi.type(FASTER);
       await pi.shows(/waiting for you/);
       await pi.type("/loop-off");
-      assert.match(await pi.notice(/you stopped it/), /Round 1 could not be guarded[^]*best 100 /);
+      assert.match(await pi.notice(/you stopped it/), /best 100 [^]*Round 1 could not be guarded/);
       assert.deepEqual(
         rows(box).map(({ best, fate }) => [best, fate]),
         [[undefined, undefined]],

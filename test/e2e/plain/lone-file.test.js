@@ -50,7 +50,7 @@ sideBySide("the lone file", () => {
       await pi.type("/loop Work");
       await box.round(3);
       await pi.esc();
-      assert.match((await box.round(5)).text, /## Goal\nWork/);
+      assert.match((await box.round(5)).text, /## Goal\n[^]*Goal:\nWork/);
       assert.equal(compactions(box).length, 1);
       const sent = box.requests.length;
       await pi.esc();

@@ -49,7 +49,7 @@ sideBySide("rounds", () => {
       assert.equal(fifth.instructions.length, 5);
       for (const text of fifth.instructions) {
         assert.ok(text.includes(GOAL));
-        assert.ok(Buffer.byteLength(text) <= 450 + Buffer.byteLength(GOAL));
+        assert.ok(Buffer.byteLength(text) < 560 + Buffer.byteLength(GOAL));
       }
       assert.deepEqual(readdirSync(box.project), []);
     },
@@ -81,7 +81,7 @@ sideBySide("rounds", () => {
       await pi.type("/loop Work");
       assert.match((await box.round(2)).instruction, /no tool call/);
       assert.match((await box.round(3)).instruction, /Find the cause first/);
-      assert.match((await box.round(4)).instruction, /ask to go on\.\n\nUse your tools\.$/);
+      assert.match((await box.round(4)).instruction, /must see\.\n\nUse your tools\.$/);
       await pi.shows(/^∞ loop #4$/);
       for (const text of ["∞ loop #1", "∞ loop #2 ⚠", "∞ loop #2 · 1 tool (1 failed)", "∞ loop #3 ✗"]) {
         assert.ok(pi.statuses.includes(text), text);

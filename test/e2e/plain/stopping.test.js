@@ -156,7 +156,7 @@ sideBySide("stopping", () => {
       await pi.idle();
       assert.equal((await pi.ask("get_last_assistant_text")).text, "Four.");
       assert.doesNotMatch(question.text, /Loop round|most valuable|\/loop/);
-      assert.equal(question.messages[1].content[0].text, "Continue.");
+      assert.equal(question.messages[1].content[0].text, "Work on this goal:\nWork");
       assertAlternates(question);
       await box.staysQuiet(2);
 

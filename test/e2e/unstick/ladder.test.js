@@ -212,7 +212,7 @@ sideBySide("getting unstuck", () => {
       const pi = await sharedPi(box);
       await pi.type("/loop Work");
       const { instructions } = await box.round(11);
-      assert.ok(instructions.every((text) => text.endsWith("ask to go on.\n\nUse your tools.")));
+      assert.ok(instructions.every((text) => text.endsWith("must see.\n\nUse your tools.")));
     },
   );
 });

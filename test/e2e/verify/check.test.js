@@ -120,7 +120,7 @@ sideBySide("the check", () => {
       script: rounds({
         last: 4,
         act: (n) => bash(`printf '${scores[n - 1]}' > score`),
-        report: (n) => ["LOOP_DONE: all good", "**LOOP_BLOCKED** no key", "Fine.", "Fine."][n - 1],
+        report: (n) => ["All good.\nLOOP_DONE", "**LOOP_BLOCKED** no key", "Fine.", "Fine."][n - 1],
       }),
     },
     async (box) => {

@@ -101,7 +101,7 @@ sideBySide("evidence", () => {
       assert.match(stderr, /^∞ loop #1\/1 .*timed out \(--check-timeout\)/m);
       assert.match(
         stderr,
-        /loop is off.*\nThe check fails \(timed out after 1s; --check-timeout.*\n {2}still building\n[^]*✗ timeout/,
+        /loop is off[^]*\nThe check fails \(timed out after 1s; --check-timeout.*\n {2}still building\n[^]*✗ timeout/,
       );
       assert.match(box.requests[0].instruction, /timed out.*--check-timeout/);
     },

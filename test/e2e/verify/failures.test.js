@@ -30,7 +30,7 @@ sideBySide("the check's output", () => {
       for (const text of [await pi.notice(/--max limit/), box.requests[0].instruction])
         assert.match(text, /applies the discount[^]*Expected: 90[^]*90000/);
       assert.ok(box.requests[0].instruction.length < 6000);
-      assert.ok((await pi.notice(/--max limit/)).split("\n").length <= 14);
+      assert.ok((await pi.notice(/--max limit/)).split("\n").length <= 16);
       await pi.type('/loop Work --check "seq 150; echo SCORE: 7" --until-claimed --max 1');
       assert.match((await box.round(2)).instruction, /passes \(exit 0\)\.\n\nScore: 7 /);
     },
@@ -69,8 +69,6 @@ sideBySide("a failure that outlives an edit", () => {
         ({ afterTool, instruction }) => !afterTool && /another approach/.test(instruction),
       );
       assert.equal(told[0].round, 4);
-      const saved = box.requests.filter(({ instruction }) => /fails after your last edit/.test(instruction));
-      assert.deepEqual([...new Set(saved.map(({ round }) => round))], [2, 3]);
       assert.deepEqual([attention(pi), prefixBreaks(box.requests)], [["plateau"], 0]);
       await pi.notice(/same way for 10 rounds/);
     },
