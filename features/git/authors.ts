@@ -10,6 +10,8 @@ import { Repository } from "./repository.ts";
 /** The longest wait for the file system's clock to move on, in ms. Where it is coarser, a tie counts as the model's. */
 const LONGEST_TICK = 25;
 const MOST_WATCHED = 5000;
+/** So many changes are written to the journal as they come. Further ones wait for the next beat. */
+const SAVED_AT_ONCE = 200;
 
 export type Author = "model" | "user";
 
@@ -27,6 +29,7 @@ export class Authors {
   private readonly watchers = new Map<string, { watcher: fs.FSWatcher; inode?: number }>();
   private journal?: Journal;
   private running = 0;
+  private marked = 0;
   private coarse = false;
   private saving?: NodeJS.Immediate;
 
@@ -38,6 +41,7 @@ export class Authors {
   /** Starts anew from a snapshot, and the time at which it was begun. */
   from({ entries }: Snapshot, since: number): void {
     this.journal = { since, busy: this.journal?.busy.slice(this.running ? -1 : Infinity) ?? [], marks: {} };
+    this.marked = 0;
     this.watch("");
     for (const [path, entry] of entries) if (isFolder(entry)) this.watch(path);
     this.save();
@@ -136,7 +140,7 @@ export class Authors {
     const [author] = this.during([stat?.ctimeMs ?? this.changedAt(parentOf(path))]);
     if (!author || marks.includes(author)) return;
     this.journal.marks[`/${path}`] = [...marks, author];
-    this.saving ??= setImmediate(() => this.save());
+    if (this.marked++ < SAVED_AT_ONCE) this.saving ??= setImmediate(() => this.save());
     if (
       !stat?.isDirectory() ||
       this.watchers.has(path) ||

@@ -1,17 +1,19 @@
 // Names what a round has done that no checkpoint can undo.
+import { posix } from "node:path";
 import { listed } from "../text.ts";
 import { type Change, fromBytes, isFolder, type Snapshot } from "./entries.ts";
-import { identityOf, ignoredNow, lstatOf, movedIgnored } from "./ignored.ts";
+import { identityOf, ignoredNow, lstatOf, movedIgnored, REBUILT } from "./ignored.ts";
 import { Snapshots } from "./snapshots.ts";
-
-export const LOST = "a round has deleted it, and git ignores it, so it is lost";
 
 /** The ignored files that the model has deleted since the round began. One that it has only moved keeps its inode and time. */
 export async function lostFiles(snapshots: Snapshots, end: Snapshot): Promise<string[]> {
   const { repository, authors } = snapshots;
   const origin = await snapshots.originOf();
   const gone = [...(origin.ignored ?? []), ...(origin.within ?? [])].filter(
-    ([path]) => !lstatOf(repository.at(path)) && authors.of({ path: path.replace(/\/$/, "") }) !== "user",
+    ([path]) =>
+      !lstatOf(repository.at(path)) &&
+      !REBUILT.test(posix.basename(path)) &&
+      authors.of({ path: path.replace(/\/$/, "") }) !== "user",
   );
   if (gone.length === 0) return [];
   const now = await ignoredNow(repository, origin.rules);

@@ -1,5 +1,5 @@
 // Takes the snapshots of the open round, tells its changes from the user's, and commits it.
-import { isOver, joined, Loop, type State } from "../../index.ts";
+import { isOver, Loop, type State } from "../../index.ts";
 import { guards } from "../command/options.ts";
 import { announce } from "../report/notices.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
@@ -23,11 +23,11 @@ import {
   type Snapshot,
   UNCOVERED,
 } from "./entries.ts";
-import { LOST, lostFiles } from "./lost.ts";
+import { lostFiles } from "./lost.ts";
 import { Repository } from "./repository.ts";
 import { Snapshots } from "./snapshots.ts";
 import { chainOf, goesBack, REMEMBERED_PATHS } from "./state.ts";
-import { uncoveredLine } from "./words.ts";
+import { lostText, uncoveredLine } from "./words.ts";
 
 /** One task's work on the open round's files. `patch` gathers what it finds. */
 export class RoundFiles {
@@ -102,7 +102,11 @@ export class RoundFiles {
   async capture(): Promise<void> {
     const { snapshots } = this;
     const { start, end } = await this.update((change) => snapshots.authors.of(change), true);
-    this.name(Object.fromEntries((await lostFiles(snapshots, end)).map((path) => [path, LOST])));
+    const lost = (await lostFiles(snapshots, end)).filter((path) => !this.state.lost.includes(path));
+    if (lost.length > 0) {
+      announce(this.loop, `Round ${this.state.iteration} has deleted ${lostText(lost)}`, "warning");
+      this.patch.lost = [...this.state.lost, ...lost].slice(0, REMEMBERED_PATHS);
+    }
     const { since } = await snapshots.originOf();
     const idle = snapshots.changes(start, end).length === 0;
     this.patch.found.touched = (idle && listed(snapshots.rewritten(start, end, since))) || undefined;
@@ -150,17 +154,13 @@ export class RoundFiles {
 
   protected name(uncovered: Record<string, string>): void {
     const known = this.patch.uncovered ?? this.state.uncovered;
-    const news = Object.entries(uncovered).filter(([path]) => !Object.hasOwn(known, path));
+    const room = Math.max(0, REMEMBERED_PATHS - Object.keys(known).length);
+    const news = Object.entries(uncovered)
+      .filter(([path]) => !Object.hasOwn(known, path))
+      .slice(0, room);
     if (news.length === 0) return;
-    const remembered = news.slice(0, Math.max(0, REMEMBERED_PATHS - Object.keys(known).length));
-    this.patch.uncovered = { ...known, ...Object.fromEntries(remembered) };
-    // A gap is seen in every snapshot. Anything else is seen once, and so is said even if it cannot be remembered.
-    const gaps: string[] = Object.values(UNCOVERED);
-    const said = news.filter((each) => remembered.includes(each) || !gaps.includes(each[1]));
-    const more = said.length - REMEMBERED_PATHS;
-    const lines = said.slice(0, REMEMBERED_PATHS).map(uncoveredLine);
-    if (lines.length > 0)
-      announce(this.loop, joined("\n", ...lines, more > 0 && `… and ${more} more.`), "warning");
+    this.patch.uncovered = { ...known, ...Object.fromEntries(news) };
+    announce(this.loop, news.map(uncoveredLine).join("\n"), "warning");
   }
 
   protected nameOverlap({ path }: Change): void {
@@ -181,7 +181,10 @@ export class RoundFiles {
       .map((change) => [change, authorOf(change)] as const)
       .filter(([, author]) => author !== "model");
     const start = users.length > 0 ? await this.startWith(users, first, end) : first;
-    if (start !== first) await this.chain.add(start, "files", `Before ${this.round}`);
+    if (start !== first) {
+      await this.chain.add(start, "files", `Before ${this.round}`);
+      this.patch.found.disturbed = true;
+    }
     if (start.tree !== first.tree && affectsBest && this.state.options["keep-best"])
       Object.assign(this.patch, REMEASURE);
     await this.keep(start, end);

@@ -20,6 +20,7 @@ export const GIT_FIELDS = {
   head: Text, // HEAD as a round last began or ended, or "none". A move between rounds is the user's.
   unsaved: Count, // The latest round whose snapshot failed, until one works again.
   uncovered: Type.Record(Text, Text), // Each path that checkpoints cannot cover, and why.
+  lost: Type.Array(Text), // Ignored files that rounds have deleted.
   strays: Type.Record(Text, Text), // Each path's version that was taken back, while HEAD or the index has it.
   setbacks: Count, // Rounds in a row that were taken back.
   hinted: Flag, // The user has been told how to exempt a file.

@@ -3,7 +3,7 @@ import { joined, type NoteRow, oneLine, type Part, type State } from "../../inde
 import { checkpoints } from "../command/options.ts";
 import { listed } from "../text.ts";
 import { fromBytes } from "./entries.ts";
-import { chainOf } from "./state.ts";
+import { chainOf, REMEMBERED_PATHS } from "./state.ts";
 
 const heldNames = ({ strays }: State): string => listed(Object.keys(strays).map(fromBytes));
 
@@ -83,6 +83,12 @@ export function uncoveredLine([path, why]: [string, string]): string {
   return `Checkpoints do not cover ${oneLine(fromBytes(path))}: ${why}.`;
 }
 
+export function lostText(paths: string[]): string {
+  const more = paths.length - REMEMBERED_PATHS;
+  const names = paths.slice(0, REMEMBERED_PATHS).map((path) => oneLine(fromBytes(path)));
+  return `what git ignores and no checkpoint holds, so it is lost: ${joined(", ", ...names, more > 0 && `and ${more} more`)}`;
+}
+
 export function gitEnding(state: State): Part[] {
   const { options, row, uncovered, bestCommit } = state;
   const unranked = options["keep-best"] && row?.files && !row.fate && !row.unguarded;
@@ -93,6 +99,7 @@ export function gitEnding(state: State): Part[] {
     unranked &&
       bestCommit &&
       `To get a file of the best: git restore --source=${bestCommit.slice(0, 10)} :/FILE`,
+    state.lost.length > 0 && `Rounds have deleted ${lostText(state.lost)}`,
     ...Object.entries(uncovered).map(uncoveredLine),
     heldNames(state) &&
       `HEAD or the index holds work that was taken back, in ${heldNames(state)}. The files are right: git add and commit them before you push, or use /loop-branch.`,

@@ -40,11 +40,23 @@ function ownAddress({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner):
   return { cwd, file: sessionManager.getSessionFile() ?? addressBook(sessionManager.getSessionId()), owner };
 }
 
-/** Two projects may use one session id. An unsaved loop leaves nothing behind. */
+/** Two projects may use one session id. */
+const placeOf = ({ owner, file }: Address): string =>
+  addressBook(`${owner.session}-${hash("sha1", file).slice(0, 8)}`);
+
+/** Those whose session id begins so, the latest first. */
+function readAddresses(session = ""): Address[] {
+  return filesIn(addressBook(), session).flatMap((file) => readJson<Address>(file) ?? []);
+}
+
+/** An unsaved loop leaves nothing behind, and of a folder's loops that are off, only the latest is kept. */
 export function writeAddress(address: Address): void {
-  const path = addressBook(`${address.owner.session}-${hash("sha1", address.file).slice(0, 8)}`);
+  const path = placeOf(address);
   try {
     if (!address.owner.pid && !isFile(address.file)) return fs.rmSync(path, { force: true });
+    for (const other of address.stands === "off" ? readAddresses() : []) {
+      if (other.cwd === address.cwd && other.stands === "off") fs.rmSync(placeOf(other), { force: true });
+    }
     fs.mkdirSync(addressBook(), { recursive: true });
     fs.writeFileSync(`${path}.${process.pid}`, JSON.stringify(address));
     fs.renameSync(`${path}.${process.pid}`, path);
@@ -58,9 +70,10 @@ function isInProject(here: string, { cwd }: Address): boolean {
   return isInside(cwd, here) && workingTreeOf(realPath(cwd)) === workingTreeOf(realPath(here));
 }
 
-/** The newest first. */
-export function filesIn(folder: string): string[] {
-  const files = (statOf(folder) ? fs.readdirSync(folder) : []).map((name) => join(folder, name));
+/** Those whose name begins so, the newest first. */
+export function filesIn(folder: string, prefix = ""): string[] {
+  const names = statOf(folder) ? fs.readdirSync(folder) : [];
+  const files = names.filter((name) => name.startsWith(prefix)).map((name) => join(folder, name));
   const dated = files.map((file) => ({ file, time: statOf(file)?.mtimeMs ?? 0 }));
   return dated.toSorted((a, b) => b.time - a.time).map(({ file }) => file);
 }
@@ -68,9 +81,8 @@ export function filesIn(folder: string): string[] {
 export const isRunning = ({ owner }: Address): boolean => isOtherLivePi(owner);
 
 /** The project's loops that run or have a session, the latest first. */
-function projectLoops({ cwd }: Pi.ExtensionContext): Address[] {
-  const all = filesIn(addressBook()).flatMap((file) => readJson<Address>(file) ?? []);
-  const near = all.filter(
+function projectLoops({ cwd }: Pi.ExtensionContext, session?: string): Address[] {
+  const near = readAddresses(session).filter(
     (address) => isInProject(cwd, address) && (isRunning(address) || isFile(address.file)),
   );
   return near.filter(({ file }, i) => near.findIndex((other) => other.file === file) === i);
@@ -87,7 +99,7 @@ export function addressElsewhere(loop: Loop): Address | undefined {
   const owner = runningElsewhere(loop);
   if (owner) return ownAddress(ctx, owner);
   const id = ctx.sessionManager.getSessionId();
-  return projectLoops(ctx).find((address) => address.owner.session === id && isRunning(address));
+  return projectLoops(ctx, id).find((address) => address.owner.session === id && isRunning(address));
 }
 
 /** Owns this session's address. */

@@ -44,7 +44,7 @@ export function purposeOf(state: State): "round" | "best" | "again" {
 /** The score that the files had before the coming check, where they are known to be the same. */
 export function scoreOfSameFiles(state: State): number | undefined {
   const { options, found, remeasure, best, check, checked } = state;
-  if (remeasure || options.watch) return undefined;
+  if (remeasure || options.watch || found.disturbed) return undefined;
   if (keepsBest(options)) return found.files === 0 || !state.open ? best?.score : undefined;
   return found.files === 0 && checked && !checked.again ? check?.score : undefined;
 }

@@ -58,6 +58,7 @@ export const VERIFY_FINDINGS = {
   dropped: Flag, // It is worse than the last.
   sameFailure: Flag, // The check fails as it did before the round.
   oldFailure: Flag, // It fails as it did a few rounds ago.
+  disturbed: Flag, // The user has changed files since the round began.
   mended: Flag, // It has turned the check green.
   doubted: Flag, // Its pass or claim leaves doubt.
   verdict: Text,

@@ -1,6 +1,6 @@
 // The work between rounds that verifies, and when each piece is due.
 import { resolve } from "node:path";
-import { Loop, type Moment, type State } from "../../index.ts";
+import { isOver, Loop, type Moment, type State } from "../../index.ts";
 import { hasEnd } from "../command/options.ts";
 import { isInside, realPath } from "../files.ts";
 import { diffSoFar } from "../git/chain.ts";
@@ -8,7 +8,7 @@ import { ignoredSinceStart } from "../git/ignored.ts";
 import { WorkingTree } from "../git/working-tree.ts";
 import { own } from "../own.ts";
 import { progressOf } from "../rounds/progress.ts";
-import { patched } from "../rounds/state.ts";
+import { type Patch, patched } from "../rounds/state.ts";
 import type { Task } from "../tasks.ts";
 import { aroundToolCalls } from "../tool-calls.ts";
 import { measure } from "./check.ts";
@@ -32,7 +32,8 @@ function isStale(state: State, moment: Moment): boolean {
 /** The check may write files even if it is cut off, so its start is noted at once. */
 const runTheCheck: Task["run"] = (loop, state, { signal, calm }) => {
   loop.store.update((later) => ({ ...later, checkIn: calm }));
-  return own(loop, WorkingTree).during(() => measure(loop, state, signal));
+  const run = (): Promise<Patch> => measure(loop, state, signal);
+  return isOver(state.outcome) ? own(loop, WorkingTree).during(run) : run();
 };
 
 export /** For the reviewer: the specifications that git does not ignore, and the changes. */

@@ -164,7 +164,7 @@ sideBySide("nothing is undone unsaid", () => {
     async (box) => {
       commitAll(box);
       const [ending] = /The loop is off[^]*/.exec(await run(box, BEST));
-      assert.deepEqual(ending.match(/\S+(?=: .* is lost)/g), [".env", "data/a"]);
+      assert.match(ending, /so it is lost: \.env, data\/a\n/);
     },
   );
 

@@ -49,7 +49,10 @@ sideBySide("rounds", () => {
       assert.equal(fifth.instructions.length, 5);
       for (const text of fifth.instructions) {
         assert.ok(text.includes(GOAL));
-        assert.ok(Buffer.byteLength(text) < 560 + Buffer.byteLength(GOAL));
+        assert.ok(
+          Buffer.byteLength(text.replace(/\n\nA reply of the last round.*/, "")) <
+            560 + Buffer.byteLength(GOAL),
+        );
       }
       assert.deepEqual(readdirSync(box.project), []);
     },
