@@ -1,4 +1,5 @@
 // Times a checkpoint beside `git add -A && git commit`, on the same changes in two equal repositories.
+import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -44,10 +45,13 @@ export async function checkpointTimes(size) {
   for (let round = 0; round < ROUNDS; round++) {
     state = { ...state, iteration: round, tree: null, found: {} };
     const before = await timed(() => perform("begin"));
-    for (let i = 0; i < CHANGED; i++) {
-      for (const { project } of [plain, looped])
-        writeFileSync(pathOf(project, round * CHANGED + i), `Round ${round}\n`);
-    }
+    // As in a tool call: changes at any other time would be the user's, and no round's.
+    await tree.during(async () => {
+      for (let i = 0; i < CHANGED; i++) {
+        for (const { project } of [plain, looped])
+          writeFileSync(pathOf(project, round * CHANGED + i), `Round ${round}\n`);
+      }
+    });
     const command = "git add -A && git -c gc.auto=0 commit -qm Round";
     times.git.push(
       await timed(() => execFileSync("sh", ["-c", command], { cwd: plain.project, env: plain.env })),
@@ -55,9 +59,11 @@ export async function checkpointTimes(size) {
     const after = await timed(async () => {
       for (const name of ["capture", "countFiles", "commit"]) await perform(name);
     });
+    assert.equal(state.found.files, CHANGED);
     times.after.push(after);
     times.both.push(before + after);
   }
+  tree.forget();
   for (const { project } of [plain, looped]) rmSync(project, { recursive: true });
   return Object.fromEntries(Object.entries(times).map(([name, values]) => [name, median(values)]));
 }

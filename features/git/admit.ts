@@ -68,7 +68,7 @@ async function admitProtected({ ctx, root }: Repository, pathspecs: string[]): P
     const stat = lstatOf(file);
     const found =
       typeof stat === "object" &&
-      (stat.isDirectory() ? UNCOVERED.repository : whyUncovered(file, stat, tracked.has(path)));
+      (stat.isDirectory() ? UNCOVERED.repository : whyUncovered(file, stat, () => tracked.has(path)));
     const gap = isPrivate(path) ? UNCOVERED.private : stat === "unreadable" ? UNCOVERED.unreadable : found;
     if (gap)
       throw new Refusal(

@@ -179,10 +179,14 @@ export function isOwnOutput({ dev, ino }: fs.Stats): boolean {
   return OWN_OUTPUT.some((output) => output.ino === ino && output.dev === dev && output.isFile());
 }
 
-export function whyUncovered(path: fs.PathLike, stat: fs.Stats, tracked: boolean): string | undefined {
+export function whyUncovered(
+  path: fs.PathLike,
+  stat: fs.Stats,
+  isTracked: () => boolean,
+): string | undefined {
   if (stat.isSymbolicLink()) return undefined;
   if (!stat.isFile()) return UNCOVERED.unreadable;
-  if (!tracked && stat.size > LARGEST_UNTRACKED) return UNCOVERED.large;
+  if (stat.size > LARGEST_UNTRACKED && !isTracked()) return UNCOVERED.large;
   try {
     fs.accessSync(path, fs.constants.R_OK);
     return undefined;

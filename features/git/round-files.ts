@@ -123,7 +123,7 @@ export class RoundFiles {
     const [start, end] = await this.trees();
     const tip = await this.chain.tip();
     const repeated = tip?.tree === end.tree && tip.subject.startsWith(`Round ${this.state.iteration}:`);
-    if (!repeated) await this.chain.add(start, "files", `Before ${this.round}`);
+    if (!repeated && tip?.tree !== start.tree) await this.chain.add(start, "files", `Before ${this.round}`);
     const message = roundMessage(this.state, reportOf(this.loop.store.rounds(1)[0]));
     const commit = await this.chain.add(end, goesBack(this.state) ? "taken-back" : "round", message);
     const [head] = await Promise.all([this.repository.commitOf("HEAD"), this.chain.pin()]);

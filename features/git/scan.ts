@@ -53,6 +53,7 @@ export class Scan {
   private readonly folders = new Map([["", true]]);
   private readonly fresh: string[] = [];
   private readonly names = new Map<string, Set<string>>();
+  private tracked: string[] = [];
   private inodes?: Set<number>;
   private ignoredMoved?: boolean;
   private trustsBirths?: boolean;
@@ -74,22 +75,21 @@ export class Scan {
       repository.run(["ls-files", "-zo", "-X", rules], { index: repository.own("none") }),
       repository.run(["ls-files", "-z"]),
     ]);
-    const [tracked, paths] = [new Set(fieldsOf(indexed)), new Set(fieldsOf(listed))];
+    const paths = new Set(fieldsOf(listed));
+    this.tracked = fieldsOf(indexed);
     // These may be ignored, or gone.
-    for (const path of [...tracked, ...(this.start?.keys() ?? [])])
-      if (
-        !paths.has(path) &&
-        !this.isPrivate(path) &&
-        this.addFolder(parentOf(path)) &&
-        this.isSpelledSo(path)
-      )
-        paths.add(path);
+    for (const others of [this.tracked, this.start?.keys() ?? []]) {
+      for (const path of others) {
+        if (paths.has(path) || this.isPrivate(path)) continue;
+        if (this.addFolder(parentOf(path)) && this.isSpelledSo(path)) paths.add(path);
+      }
+    }
     let count = 0;
     for (const path of paths) {
       if (++count % FILES_PER_TICK === 0) await nextTick();
       if (this.isPrivate(path) || path.endsWith("/.git")) continue;
       if (path.endsWith("/")) await this.addRepository(path.slice(0, -1));
-      else this.add(path, tracked.has(path));
+      else this.add(path);
     }
     for (const [folder, real] of Array.from(this.folders)) if (real) this.addEmptyFolders(folder);
     await this.hash();
@@ -107,7 +107,7 @@ export class Scan {
     return real;
   }
 
-  private add(path: string, tracked: boolean): void {
+  private add(path: string): void {
     const file = this.repository.at(path);
     const stat = this.addFolder(parentOf(path)) && lstatOf(file);
     if (!stat) return;
@@ -120,7 +120,7 @@ export class Scan {
     const source = this.sourceOf(stat);
     const foreign = source !== undefined;
     const gap =
-      whyUncovered(file, stat, tracked) ??
+      whyUncovered(file, stat, () => this.tracked.includes(path)) ??
       (source === "ignored" && !this.start?.has(path) ? UNCOVERED.foreign : undefined);
     if (gap) return void this.entries.set(path, { mode: stat.mode, id: `${stat.size} ${stat.mtimeMs}`, gap });
     const entry = { mode: stat.isSymbolicLink() ? S_IFLNK : stat.mode, id: "", foreign };

@@ -29,6 +29,7 @@ export class Snapshots {
   /** A snapshot of the files that `authors` has yet to start from, and when its scan began. */
   private latest?: Snapshot;
   private scannedAt = 0;
+  private compared?: { before: Entries; after: Entries; changes: Change[] };
   private outputs: string[] = [];
   private origin?: Origin;
   private hashed = new Map<string, Hashed>();
@@ -96,7 +97,7 @@ export class Snapshots {
   /** The progress file and the loop's own output are never part of a change. */
   changes(before: Snapshot, after: Snapshot): Change[] {
     const exempt = [this.repository.progress, ...this.outputs];
-    return differences(before.entries, after.entries).filter(({ path }) => !exempt.includes(path));
+    return this.compare(before.entries, after.entries).filter(({ path }) => !exempt.includes(path));
   }
 
   /** The files that the round has written with the content that they already had. */
@@ -137,6 +138,14 @@ export class Snapshots {
     fs.rmSync(this.repository.folder, { recursive: true, force: true });
   }
 
+  /** After a round, several steps compare the same two snapshots. */
+  private compare(before: Entries, after: Entries): Change[] {
+    if (this.compared?.before !== before || this.compared.after !== after) {
+      this.compared = { before, after, changes: differences(before, after) };
+    }
+    return this.compared.changes;
+  }
+
   private special(name: string): [string, Entry][] | undefined {
     return readJson(join(this.repository.folder, name));
   }
@@ -160,7 +169,7 @@ export class Snapshots {
   private async treeOf(entries: Entries): Promise<string> {
     const index = this.repository.own("index");
     const known = isFile(index) ? this.indexed : undefined;
-    const changes = differences(known?.entries ?? new Map(), entries);
+    const changes = this.compare(known?.entries ?? new Map(), entries);
     if (known && changes.length === 0) return known.tree;
     this.indexed = undefined;
     if (!known) for (const file of [index, `${index}.lock`]) fs.rmSync(file, { force: true });
