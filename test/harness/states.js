@@ -19,6 +19,7 @@ export const started = (options = {}) => ({
   ...turnedOn(INITIAL, "G", options, 0),
   gathered: true,
   stamped: true,
+  ignoredAtStart: "",
 });
 export const CALM = 7;
 export const facts = (more) => ({ now: 1000, cost: 0, since: 0, calm: CALM, notBefore: 0, ...more });
@@ -28,6 +29,7 @@ export const prepared = (state) => ({
   lookedIn: CALM,
   gathered: true,
   stamped: true,
+  ignoredAtStart: "",
   changed: { names: [] },
   begunIn: CALM,
 });
