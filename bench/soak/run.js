@@ -2,6 +2,7 @@
 import { rmSync } from "node:fs";
 import { parseArgs } from "node:util";
 import { changedCopy } from "../../test/harness/copies.js";
+import { ROOT } from "../../test/harness/sandbox.js";
 import { runSoak } from "./soak.js";
 
 /** To show that the soak can fail: what it must report, and the edits to a copy of the package. */
@@ -16,7 +17,10 @@ const BREAKS = {
   restore: [/was dead/, [/await restore\(made, reason\)/, "await Promise.resolve()"]],
   brake: [/not slowed/, [/const BRAKE = .*/, "const BRAKE = { first: 0, most: 0 };"]],
   chain: [/not in the chain/, [/tree && !found\.committed,/, "false,"]],
-  guard: [/protected file/, [/options\.protect \? this\.snapshots/, "false ? this.snapshots"]],
+  guard: [
+    /protected file/,
+    [/options\.protect \? await this\.protectedAmong/, "false ? await this.protectedAmong"],
+  ],
 };
 
 const { values } = parseArgs({
