@@ -66,6 +66,14 @@ function plainText(output: string): string {
   return lines.replace(/[^\P{Cc}\n\t]/gu, "").toWellFormed();
 }
 
+/** Where to cut off the start of a long output: at the end of a line, and if possible not inside a failure. */
+function quietPlace(output: string): number {
+  const around = (at: number): string => output.slice(at - OUTPUT_CHARS, at + OUTPUT_CHARS);
+  let at = HELD_CHARS;
+  while (at + OUTPUT_CHARS < 2 * HELD_CHARS && FAILURE.test(around(at))) at += OUTPUT_CHARS;
+  return at + output.slice(at, at + OUTPUT_CHARS).indexOf("\n") + 1;
+}
+
 /** Keeps the end of a stream of output, its first failures, its score and its count of tests, in bounded memory. */
 export class OutputReader {
   private readonly name?: string;
@@ -85,11 +93,7 @@ export class OutputReader {
     this.search(lines.slice(0, end));
     this.unfinished = lines.slice(end, end + LONGEST_LINE);
     this.last += text;
-    if (this.last.length < 2 * HELD_CHARS) return;
-    const dropped = this.last.slice(0, -HELD_CHARS);
-    this.last = this.last.slice(-HELD_CHARS);
-    if (this.failures.length < HELD_CHARS && FAILURE.test(dropped))
-      this.failures += `${excerpt(plainText(dropped), OUTPUT_CHARS)}\n… `;
+    while (this.last.length >= 3 * HELD_CHARS) this.dropStart();
   }
 
   end(): { output: string; sighting?: Sighting; tests?: number } {
@@ -99,6 +103,14 @@ export class OutputReader {
       sighting: this.sighting,
       tests: this.tests,
     };
+  }
+
+  private dropStart(): void {
+    const wantsFailures = this.failures.length < HELD_CHARS;
+    const dropped = this.last.slice(0, wantsFailures ? quietPlace(this.last) : HELD_CHARS);
+    this.last = this.last.slice(dropped.length);
+    if (wantsFailures && FAILURE.test(dropped))
+      this.failures += `${excerpt(plainText(dropped), OUTPUT_CHARS)}\n… `;
   }
 
   private search(lines: string): void {

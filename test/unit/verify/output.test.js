@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import test from "node:test";
 import fc from "fast-check";
-import { excerpt } from "../../../features/verify/output.ts";
+import { excerpt, OutputReader } from "../../../features/verify/output.ts";
 
 const ASSERTIONS = {
   jest: /Expected: 90\n +Received: 95/,
@@ -59,5 +59,21 @@ test("a failure stays whatever letters it holds, and a crash is one", () => {
     "Killed",
   ]) {
     assert.ok(excerpt(`${filler}\n${line}\n${filler}`, 1000).includes(line), line);
+  }
+});
+
+test("a failure in a flood is kept whole, wherever it stands and however the output arrives", () => {
+  const failure = "FAIL cart\n  the total is wrong\n  Expected: 90\n  Received: 95\n";
+  const filler = (length) => "a line of the log\n".repeat(20_000).slice(-length);
+  const read = (output, size) => {
+    const reader = new OutputReader();
+    for (let at = 0; at < output.length; at += size) reader.add(output.slice(at, at + size));
+    return reader.end().output;
+  };
+  for (let before = 49_930; before <= 50_010; before += 4) {
+    const output = `${filler(before)}${failure}${filler(200_000)}`;
+    const kept = read(output, 1000);
+    assert.ok(excerpt(kept, 4000).includes(failure), `after ${before} characters`);
+    assert.ok(read(output, 65_536) === kept, "the size of the pieces does not count");
   }
 });
