@@ -11,7 +11,7 @@ const BREAKS = {
   gate: [
     /two rounds ran at once/,
     [WATCHDOG, "this.restartJob()"],
-    [/(?<=this\.job \|\| !this\.loop\.|aborted \|\| !)ctx\.isIdle\(\)/g, "true"],
+    [/(?<=(?:this\.job|aborted) \|\| !)(?:this\.loop\.)?ctx\.isIdle\(\)/g, "true"],
   ],
   watchdog: [/was dead/, [WATCHDOG, "{}"]],
   restore: [/was dead/, [/await restore\(made, reason\)/, "await Promise.resolve()"]],
