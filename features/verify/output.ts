@@ -70,7 +70,7 @@ function plainText(output: string): string {
 function quietPlace(output: string): number {
   const around = (at: number): string => output.slice(at - OUTPUT_CHARS, at + OUTPUT_CHARS);
   let at = HELD_CHARS;
-  while (at + OUTPUT_CHARS < 2 * HELD_CHARS && FAILURE.test(around(at))) at += OUTPUT_CHARS;
+  while (at < 1.5 * HELD_CHARS && FAILURE.test(around(at))) at += OUTPUT_CHARS;
   return at + output.slice(at, at + OUTPUT_CHARS).indexOf("\n") + 1;
 }
 
@@ -93,7 +93,7 @@ export class OutputReader {
     this.search(lines.slice(0, end));
     this.unfinished = lines.slice(end, end + LONGEST_LINE);
     this.last += text;
-    while (this.last.length >= 3 * HELD_CHARS) this.dropStart();
+    while (this.last.length >= 2 * HELD_CHARS) this.dropStart();
   }
 
   end(): { output: string; sighting?: Sighting; tests?: number } {
