@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import ml_dtypes  # Gives NumPy the type bfloat16.
 import numpy as np
 from huggingface_hub import snapshot_download
-from safetensors import deserialize
+from safetensors import safe_open
 
 ARCHITECTURE = gguf.MODEL_ARCH.SMOLLM3
 
@@ -47,13 +48,11 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 
 
 def weights(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """NumPy has no bfloat16, which is the upper half of a float32."""
+    """One tensor at a time, as a whole shard takes 5 GB."""
     for shard in sorted(folder.glob("*.safetensors")):
-        for name, tensor in deserialize(shard.read_bytes()):
-            if tensor["dtype"] != "BF16":
-                raise SystemExit(f"{name} is {tensor['dtype']}, and only BF16 is read.")
-            bits = np.frombuffer(tensor["data"], dtype=np.uint16).astype(np.uint32) << 16
-            yield name, bits.view(np.float32).reshape(tensor["shape"])
+        with safe_open(shard, framework="numpy") as tensors:
+            for name in tensors.keys():
+                yield name, tensors.get_tensor(name).astype(np.float32)
 
 
 def interleaved(rows: np.ndarray, heads: int) -> np.ndarray:

@@ -34,7 +34,7 @@ export function humanEval() {
 export function weights() {
   const file = join(CACHE, "model.gguf");
   if (existsSync(file)) return file;
-  python("-m", "pip", "install", "-q", "gguf==0.19.0", "huggingface_hub", "safetensors");
+  python("-m", "pip", "install", "-q", "gguf==0.19.0", "huggingface_hub", "safetensors", "ml_dtypes");
   python(join(import.meta.dirname, "convert.py"), HUB_MODEL, `${file}.part`);
   renameSync(`${file}.part`, file);
   return file;
