@@ -15,10 +15,12 @@ import {
   type Entry,
   fieldsOf,
   fileMode,
+  foldersAbove,
   fromBytes,
   gitMode,
   isBlob,
   records,
+  toBytes,
 } from "./entries.ts";
 
 const GIT_SECONDS = 300;
@@ -68,6 +70,21 @@ export async function runGit(args: string[], call: GitCall): Promise<string> {
   return (await gitBytes(args, call)).toString("latin1");
 }
 
+/**
+ * Makes a folder and those above it, but never `base`: what is moved away meanwhile must find its place free
+ * when it comes back. Without `base` nothing is made, and the write that follows fails.
+ */
+export function makeBelow(base: string, path: string): void {
+  for (const folder of [...foldersAbove(path), path]) {
+    try {
+      fs.mkdirSync(Buffer.from(`${toBytes(base)}/${folder}`, "latin1"));
+    } catch (error) {
+      const { code } = error as NodeJS.ErrnoException;
+      if (code !== "EEXIST" && code !== "ENOENT") throw error;
+    }
+  }
+}
+
 /** The project's repository, and a folder of the loop's own in it. */
 export class Repository {
   readonly ctx: Pi.ExtensionContext;
@@ -93,12 +110,16 @@ export class Repository {
   }
 
   get folder(): string {
-    return join(this.gitFolder, "pi-loop", this.ctx.sessionManager.getSessionId());
+    return join(this.gitFolder, this.ownPath);
+  }
+
+  private get ownPath(): string {
+    return `pi-loop/${this.ctx.sessionManager.getSessionId()}`;
   }
 
   /** A file of the loop's own. If the repository has gone, its folder is not made again. */
   own(name: string): string {
-    if (fs.existsSync(this.gitFolder)) fs.mkdirSync(this.folder, { recursive: true });
+    if (!fs.existsSync(this.folder)) makeBelow(this.gitFolder, toBytes(this.ownPath));
     return join(this.folder, name);
   }
 

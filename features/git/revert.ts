@@ -12,7 +12,7 @@ import {
   isLink,
 } from "./entries.ts";
 import { HALF_WRITTEN, lstatOf } from "./ignored.ts";
-import { Repository } from "./repository.ts";
+import { makeBelow, Repository } from "./repository.ts";
 
 /** Gives each path the `from` side of its change. Says what had to be moved out of the way, and where. */
 export async function revert(
@@ -36,7 +36,7 @@ export async function revert(
   for (const { path, from, to } of changes) {
     if (!from || !isFolder(from)) continue;
     if (!to && lstatOf(repository.at(path))) respell(join(repository.root, fromBytes(path)));
-    fs.mkdirSync(repository.at(path), { recursive: true });
+    makeBelow(repository.root, path);
     modes.set(path, from.mode);
   }
   const files = changes.flatMap(({ path, from }) => (isBlob(from) ? { path, ...from } : []));

@@ -14,7 +14,7 @@ import {
   toBytes,
 } from "../entries.ts";
 import { lstatOf } from "../ignored.ts";
-import { Repository } from "../repository.ts";
+import { makeBelow, Repository } from "../repository.ts";
 
 /** What a version of a path becomes, where the index has the one that is `held`. */
 type Clean = (path: string, entry?: Entry, held?: Entry) => Promise<Entry | undefined>;
@@ -70,7 +70,8 @@ function addOver(repository: Repository, path: string, { id }: Entry, held: Entr
   return repository.withScratch(async (scratch) => {
     const [tree, index] = [join(scratch, "tree"), join(scratch, "index")];
     const inTree = (name: string): Buffer => Buffer.from(`${toBytes(tree)}/${name}`, "latin1");
-    fs.mkdirSync(inTree(parentOf(path)), { recursive: true });
+    fs.mkdirSync(scratch);
+    makeBelow(scratch, `tree/${parentOf(path)}`);
     for (const folder of ["", ...foldersAbove(path)]) {
       const name = posix.join(folder, ".gitattributes");
       if (lstatOf(repository.at(name))) fs.copyFileSync(repository.at(name), inTree(name));
