@@ -10,9 +10,10 @@
  * The package adds every option and every other command from features/, through "The seam".
  */
 import { execFileSync } from "node:child_process";
+import { hash } from "node:crypto";
 import { EventEmitter } from "node:events";
 import * as fs from "node:fs";
-
+import { join } from "node:path";
 import { setImmediate as nextTick, setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual, stripVTControlCharacters } from "node:util";
 import * as Ai from "@earendil-works/pi-ai";
@@ -196,6 +197,8 @@ export interface Features {
   facts?(loop: Loop): Partial<Facts>;
   /** Work between two rounds, which goes before the plain loop's own step at that stage. */
   step?(stage: Stage, state: State, moment: Moment): Step | undefined;
+  /** Whether slow work or a long wait may follow a round, so that the next one cannot begin in the same run. */
+  pausesBetweenRounds?(state: State): boolean;
   wakeTime(state: State, facts: Facts): number;
   opened(state: State): State;
   read?(round: Round, background: Background): Partial<Outcome>;
@@ -810,8 +813,7 @@ export const HELD_UP = "The loop waits, and sends nothing, until this is mended:
 export const RESUME = "Resume with: pi -p --continue /loop";
 export const UNREADABLE =
   "A record of the loop is damaged or from a newer version, so a limit or a stop may be lost. The loop stays off until you give it a goal again: /loop <goal> [options]";
-const IN_THE_PACKAGE =
-  "the pi-loop package, and this is its index.ts alone. To get it: pi install git:<pi-loop's URL>";
+const IN_THE_PACKAGE = `the pi-loop package, and this is its index.ts alone. Delete ${import.meta.filename}, which would hide the package, and run: pi install git:<pi-loop's URL>`;
 
 function unknownOptions(names: string[]): string {
   return `The stored loop has --${names.join(", --")}, which this copy of pi-loop does not know, so it stays off here. Options need the whole package, in a version that has them. /loop <goal> starts a new loop without them.`;
@@ -1011,10 +1013,7 @@ type Signed = Ai.AssistantMessage & { loopView?: number };
 
 function isSigned(message: Message): message is Signed {
   if (message.role !== "assistant" || !message.content.some(({ type }) => type === "thinking")) return false;
-  return (
-    message.api === "anthropic-messages" ||
-    (/claude/i.test(message.model) && !message.api.includes("responses"))
-  );
+  return /claude/i.test(`${message.model} ${message.responseModel}`) && !message.api.includes("responses");
 }
 
 /** A figure for how a message has been rewritten. Their sum tells one view of a history from another. */
@@ -1233,6 +1232,39 @@ export function isOtherLivePi({ pid, birth, boot }: Owner): boolean {
   }
 }
 
+/** A loop that is "on" has yet to end, whether its Pi lives or not. */
+export type Standing = "on" | "paused" | "preparing" | "off";
+
+/** Tells other Pis where a loop is, even if its session is elsewhere, damaged or unsaved. */
+export interface Address {
+  cwd: string;
+  file: string; // The session's.
+  owner: Owner;
+  stands?: Standing;
+  lone?: boolean; // It runs from this file alone, and so takes no command from another Pi.
+}
+
+export const addressBook = (name = ""): string => join(Pi.getAgentDir(), "sessions", "pi-loop", name);
+
+export function addressOf({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner): Address {
+  return { cwd, file: sessionManager.getSessionFile() ?? addressBook(sessionManager.getSessionId()), owner };
+}
+
+/** Two projects may use one session id, so the name also has a hash of the session's path. */
+export const addressFile = ({ owner, file }: Address): string =>
+  addressBook(`${owner.session}-${hash("sha1", file).slice(0, 8)}`);
+
+export function writeAddress(address: Address): void {
+  const path = addressFile(address);
+  try {
+    fs.mkdirSync(addressBook(), { recursive: true });
+    fs.writeFileSync(`${path}.${process.pid}`, JSON.stringify(address));
+    fs.renameSync(`${path}.${process.pid}`, path);
+  } catch {
+    // A Pi that opens this session still finds the loop.
+  }
+}
+
 /** Owns the session's entries and their fold. `state` runs ahead of `log.state` until it is saved. */
 class Store {
   log: Log;
@@ -1381,6 +1413,11 @@ function writable(session: Pi.ExtensionContext["sessionManager"]): Pi.SessionMan
 /** Embedded through the SDK, the process is the host's: its arguments, signals and exit code too. */
 export function isPiItself(): boolean {
   return /^pi(?:-rpc)?$/.test(process.title);
+}
+
+/** The prompts on Pi's command line. Pi does not tell an extension how it was started. */
+export function promptsAtStart(): string[] {
+  return Pi.parseArgs(isPiItself() ? process.argv.slice(2) : []).messages;
 }
 
 /** The SDK's `dispose()` sends no event. It only makes every later call throw. */
@@ -1819,6 +1856,7 @@ class Driver extends LoopPart {
   /** `aborted` is undefined for a run that Pi gave up before it began. */
   async runEnded(aborted?: boolean): Promise<void> {
     const { watch, display, ctx } = this.loop;
+    if (aborted === false && watch.run.started) watch.reachBoundary();
     const byUser = aborted && !watch.run.cut;
     const abnormal = byUser || (!aborted && !watch.run.reachedBoundary);
     watch.endRun();
@@ -2194,7 +2232,7 @@ async function obeyPlain(loop: Loop, name: string, args: string): Promise<void> 
   if (elsewhere) throw runsElsewhere(elsewhere);
   if (name === "off" || name === "off-now") {
     const wish = name === "off-now" || /^now\b/i.test(args) ? "now" : "";
-    return isOff(loop) ? display.say("The loop is already off.") : turnOff(loop, wish);
+    return isOff(loop) ? display.say(OFF_HERE) : turnOff(loop, wish);
   }
   if (name)
     throw new Refusal(
@@ -2210,6 +2248,8 @@ async function obeyPlain(loop: Loop, name: string, args: string): Promise<void> 
   }));
 }
 
+const OFF_HERE =
+  "The loop is already off in this session. One that runs in another Pi has to be stopped there.";
 export const NO_MODEL = "No model is selected. Use /login or /model.";
 
 /** Pi expands a prompt template, such as /loop-review, only after it has offered the input. */
@@ -2224,6 +2264,20 @@ async function takePlain(loop: Loop, text: string): Promise<boolean> {
     loop.display.say(Ai.formatThrownValue(error), "error");
     if (!loop.ctx.hasUI && isPiItself()) exitWith(2);
   });
+  return true;
+}
+
+/** Git Bash takes an argument such as /loop-off for a path, and puts its own folder in front. */
+const CONVERTED_COMMAND = /^[a-z]:\/(?:[^\n/]+\/)+?loop(?:-[\w-]+)?(?!\S)/i;
+
+/** Refuses such a prompt and, without a UI, the prompts that follow it. Says whether it has. */
+function refusesConverted({ ctx, display }: Loop, text: string): boolean {
+  const prompt = promptsAtStart().find((each) => CONVERTED_COMMAND.test(each)) ?? "";
+  const path = CONVERTED_COMMAND.exec(prompt)?.[0];
+  if (!path || fs.existsSync(path) || (ctx.hasUI && !text.endsWith(prompt))) return false;
+  const cure = "Put MSYS_NO_PATHCONV=1 in front of pi, and run it again.";
+  display.warnOnce("converted", `Git Bash has turned the command into ${path}, so nothing was done. ${cure}`);
+  if (!ctx.hasUI) exitWith(2);
   return true;
 }
 
@@ -2251,7 +2305,7 @@ export class Loop {
   }
 
   async take(text: string): Promise<boolean> {
-    if (text !== PING) return this.features.take(this, text);
+    if (text !== PING) return refusesConverted(this, text) || this.features.take(this, text);
     this.ping.answer?.();
     return true;
   }
@@ -2305,6 +2359,22 @@ function hookContext({ pi, store, driver, features }: Loop): void {
   });
 }
 
+/** Keeps Pi's warming of the prompt cache alive where it helps, and ends it for requests that nothing will continue. */
+function hookCache({ pi, store, driver, features }: Loop): void {
+  // A handler for the boundary makes Pi rebuild its messages, which ends the warming. So there is one only when needed.
+  let unsubscribe: (() => void) | undefined;
+  pi.on("agent_end", () => {
+    unsubscribe?.();
+    const mayGoOn = driver.on && !features.pausesBetweenRounds?.(store.state);
+    unsubscribe = mayGoOn ? pi.on("agent_before_settle", (event) => driver.atBoundary(event)) : undefined;
+  });
+  let wasLoopsRequest = false;
+  pi.on("turn_start", () => void (wasLoopsRequest = driver.on));
+  pi.on("cache_warming_decision", () =>
+    wasLoopsRequest && (!driver.on || store.state.failure) ? { action: "stop" } : undefined,
+  );
+}
+
 function hookRuns(loop: Loop): void {
   const { pi, ctx, driver, watch } = loop;
   pi.on("agent_start", () => driver.runStarted());
@@ -2316,7 +2386,6 @@ function hookRuns(loop: Loop): void {
   pi.on("tool_execution_start", (event) => watch.toolEvent(event));
   pi.on("tool_execution_end", (event) => watch.toolEvent(event));
   pi.on("session_before_compact", (event) => beforeCompaction(loop, event));
-  pi.on("agent_before_settle", (event) => driver.atBoundary(event));
   pi.on("agent_settled", ({ aborted }) => driver.runEnded(aborted));
   pi.on("session_shutdown", ({ reason }) => driver.shutdown(reason));
   pi.on("input", async ({ text, source }) => {
@@ -2346,9 +2415,12 @@ export type Opener = (ctx: Pi.ExtensionContext, reason?: Pi.SessionStartEvent["r
 /** Pi loads its extensions anew for each session, so this makes one loop. A second copy makes none. */
 export function start(pi: Pi.ExtensionAPI, features: Features): Opener | undefined {
   if (isSecondCopy(pi)) {
-    pi.on("session_start", (_event, ctx) =>
-      ctx.ui.notify("pi-loop is loaded twice; the first copy runs.", "warning"),
-    );
+    pi.on("session_start", (_event, ctx) => {
+      const first = pi.getCommands().find(({ name }) => name === "loop-off-now")?.sourceInfo.path;
+      const text = `pi-loop is loaded twice, and only ${first} runs. To use the copy in ${import.meta.dirname}, delete or uninstall the other.`;
+      if (ctx.hasUI) ctx.ui.notify(text, "warning");
+      else process.stderr.write(`${text}\n`);
+    });
     return undefined;
   }
   let loop: Loop | undefined;
@@ -2357,6 +2429,7 @@ export function start(pi: Pi.ExtensionAPI, features: Features): Opener | undefin
     const made = (loop = new Loop(pi, ctx, features));
     hookRuns(made);
     hookContext(made);
+    hookCache(made);
     features.hooks?.(made);
     for (const warning of openingWarnings(made)) made.display.warn(warning);
     await restore(made, reason).catch((error: unknown) =>
@@ -2369,6 +2442,17 @@ export function start(pi: Pi.ExtensionAPI, features: Features): Opener | undefin
   });
   drawInstructions(pi, () => loop?.store.log ?? features.emptyLog());
   return open;
+}
+
+function hookLoneAddress({ ctx, store, driver, events }: Loop): void {
+  let address: Address | undefined;
+  events.on("shown", () => {
+    if (driver.on === Boolean(address?.owner.pid)) return;
+    const { owner, phase } = store.state;
+    const stands = phase === "off" ? "off" : "on";
+    address = { ...(address ?? addressOf(ctx, owner)), owner, stands, lone: true };
+    writeAddress(address);
+  });
 }
 
 function plainFeatures(): Features {
@@ -2392,6 +2476,7 @@ function plainFeatures(): Features {
         detail ? "warning" : "info",
       ),
     take: takePlain,
+    hooks: hookLoneAddress,
   };
 }
 

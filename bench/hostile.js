@@ -14,7 +14,7 @@ import { testsIn } from "../features/verify/counts.ts";
 import { figureAt, findFigure } from "../features/verify/figures.ts";
 import { markdownFiles, openBoxesIn } from "../features/verify/lists.ts";
 import { excerpt } from "../features/verify/output.ts";
-import { formsOf } from "../features/verify/pipes.ts";
+import { mayHideItsPipe, mayPassByPipefail } from "../features/verify/pipes.ts";
 import { readVerdict } from "../features/verify/verdicts.ts";
 import { errorKind, readReset, Refusal } from "../index.ts";
 
@@ -105,7 +105,7 @@ const READERS = {
   boxes: openBoxesIn,
   "file names": (text) => markdownFiles(text, [import.meta.dirname]),
   output: (text) => excerpt(text, 4000),
-  pipe: formsOf,
+  pipe: (text) => [mayPassByPipefail(text), mayHideItsPipe(text)],
   "test count": testsIn,
   verdict: readVerdict,
   error(errorMessage) {

@@ -1,7 +1,7 @@
 // Reading files that may be missing, huge or not files at all.
 import * as fs from "node:fs";
 import { homedir } from "node:os";
-import { dirname, join, resolve, sep } from "node:path";
+import { dirname, join, relative, resolve, sep } from "node:path";
 import { fromJson, statOf } from "../index.ts";
 
 export const PROGRESS_FILE = "PROGRESS.md";
@@ -13,6 +13,9 @@ export function isProgress(path: string): boolean {
 export function expandPath(cwd: string, path: string): string {
   return resolve(cwd, path.replace(/^~(?=\/)/, homedir));
 }
+
+/** Paths in the state and in messages have forward slashes on every platform. */
+export const relativePath = (from: string, to: string): string => relative(from, to).replaceAll(sep, "/");
 
 export function namesIn(folder: fs.PathLike): string[] {
   try {
@@ -28,6 +31,16 @@ export const realPath = (path: string): string => (statOf(path) ? fs.realpathSyn
 export function workingTreeOf(folder: string): string | undefined {
   if (fs.existsSync(join(folder, ".git"))) return folder;
   return dirname(folder) === folder ? undefined : workingTreeOf(dirname(folder));
+}
+
+/** The same, but a submodule belongs to the working tree whose .gitmodules lists it. */
+export function outerTreeOf(folder: string): string | undefined {
+  const tree = workingTreeOf(folder);
+  const outer = tree && workingTreeOf(dirname(tree));
+  if (!tree || !outer || outer === tree) return tree;
+  const modules = peek(join(outer, ".gitmodules"), "start", Infinity).toString();
+  const paths = Array.from(modules.matchAll(/^\s*path\s*=\s*"?(.*?)"?\s*$/gm), ([, path]) => path);
+  return paths.includes(relativePath(outer, tree)) ? outerTreeOf(outer) : tree;
 }
 
 /** Whether a path is in the project once its links are followed: in the working tree or, without git, in `cwd`. */

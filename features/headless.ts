@@ -1,7 +1,6 @@
 // Print mode: keeps Pi alive while the loop runs, and gives the exit code.
 import { setTimeout as sleep } from "node:timers/promises";
 import * as Ai from "@earendil-works/pi-ai";
-import * as Pi from "@earendil-works/pi-coding-agent";
 import {
   COMMAND,
   CREDIT,
@@ -14,6 +13,7 @@ import {
   Loop,
   LoopPart,
   type Message,
+  promptsAtStart,
   readReset,
   Refusal,
   statusIn,
@@ -32,11 +32,6 @@ declare module "../index.ts" {
     headless?: boolean;
     unreachable?: boolean; // This process has never reached the model, and is not likely to.
   }
-}
-
-/** Pi does not tell an extension how it was started. */
-function startedWith(): ReturnType<typeof Pi.parseArgs> {
-  return Pi.parseArgs(isPiItself() ? process.argv.slice(2) : []);
 }
 
 /** Print mode shuts down in good order only on SIGTERM. It has no handler for SIGINT. */
@@ -74,7 +69,7 @@ export class Headless extends LoopPart {
   }
 
   piStarted(): void {
-    const { messages } = startedWith();
+    const messages = promptsAtStart();
     const [first = "", second = "/"] = messages;
     this.firstPrompt = first;
     const split = !this.loop.ctx.hasUI && COMMAND.exec(first)?.[0] === first && !second.startsWith("/");
@@ -120,7 +115,7 @@ export class Headless extends LoopPart {
     if (driver.mode.is !== "off" || !isPiItself()) return;
     const code = this.ofCommand ?? this.ofEnding;
     const oldReply = ctx.mode === "print" && (store.lastReply()?.timestamp ?? Infinity) < openedAt;
-    if (!this.unquoted && (!oldReply || startedWith().messages.length > 1)) return exitWith(code);
+    if (!this.unquoted && (!oldReply || promptsAtStart().length > 1)) return exitWith(code);
     quitWith(code);
     await sleep(LONGEST_TIMER * 1000);
   }

@@ -11,6 +11,7 @@ import {
   type State,
   type Step,
 } from "../index.ts";
+import { hookCacheWarming, pausesBetweenRounds } from "./cache.ts";
 import { registerCommands, take } from "./command/dispatch.ts";
 import { startsAnew } from "./command/start.ts";
 import { hookInbox } from "./command/stop.ts";
@@ -123,6 +124,7 @@ const HOOKS = [
   hookHangs,
   hookUnstick,
   hookCost,
+  hookCacheWarming,
   hookMessages,
   hookInbox,
   hookTasks,
@@ -148,6 +150,7 @@ export const FEATURES: Features = {
   endings: ENDINGS,
   facts: factsOf,
   step: stepAt,
+  pausesBetweenRounds,
   wakeTime: (state, facts) => wakeTime(state, facts, NOTES),
   opened: openedRound,
   read: readMore,

@@ -1,12 +1,9 @@
 // Opens what older releases stored. "Older sessions" in index.ts has the part that the plain loop needs.
-import * as fs from "node:fs";
-import * as Pi from "@earendil-works/pi-coding-agent";
-import { fromJson, type Log, type Owner, type State } from "../index.ts";
+import type { Log, State } from "../index.ts";
 import type { Role } from "./git/chain.ts";
 import { type Entries, fieldsOf, foldersAbove, fromBytes, isBlob, NEW_FOLDER } from "./git/entries.ts";
 import { type Origin, originNow } from "./git/ignored.ts";
 import { Repository } from "./git/repository.ts";
-import { type Address, filesIn } from "./remote/addresses.ts";
 
 /** A record need not say whether the best version passed. The check that came with it does. */
 export function foldOlderBest({ state }: Log, { check, checked, best, green }: Partial<State> = {}): void {
@@ -41,29 +38,6 @@ export async function adoptBareTree(
 export async function originOfOlderRound(repository: Repository): Promise<Origin> {
   const since = Date.parse(repository.ctx.sessionManager.getHeader()?.timestamp ?? "") || 0;
   return { ...(await originNow(repository, since)), ignored: undefined };
-}
-
-/** A loop that is not running may have no address, as may one of the lone file. This is the folder's latest. */
-export async function latestWithoutAddress({
-  cwd,
-  sessionManager,
-}: Pi.ExtensionContext): Promise<Address | undefined> {
-  const sessions = filesIn(sessionManager.getSessionDir() || Pi.SessionManager.create(cwd).getSessionDir());
-  for (const file of sessions) {
-    const address =
-      file.endsWith(".jsonl") && file !== sessionManager.getSessionFile() && (await addressIn(file));
-    if (address && address.cwd === cwd) return address;
-  }
-  return undefined;
-}
-
-/** Looks only at a session's first line and its last owner. A fork has that of another session. */
-async function addressIn(file: string): Promise<Address | undefined> {
-  const bytes = await fs.promises.readFile(file).catch(() => Buffer.alloc(0));
-  const header = fromJson(bytes.toString("utf8", 0, bytes.indexOf("\n"))) as Pi.SessionHeader | undefined;
-  const at = bytes.lastIndexOf('"owner":{"session":"') + '"owner":'.length;
-  const owner = fromJson(bytes.toString("utf8", at, bytes.indexOf("}", at) + 1)) as Owner | undefined;
-  return header && owner?.session === header.id ? { cwd: header.cwd, file, owner } : undefined;
 }
 
 /** A commit may have no trailer. Only the loop's own words then count: the start of the subject, and whole lines of the facts. */

@@ -22,8 +22,9 @@ import { LASTING_GIT_FIELDS } from "../git/state.ts";
 import { modelsIn, switchModel } from "../models.ts";
 import { own } from "../own.ts";
 import { Preparation } from "../prepare.ts";
+import { otherLoops } from "../remote/addresses.ts";
 import { passesOnStop } from "../remote/dormant.ts";
-import { describeLoops, dormantAmong, knownLoops } from "../remote/reach.ts";
+import { describeLoops, dormantAmong } from "../remote/reach.ts";
 import { NOTES } from "../rounds/notes.ts";
 import { isPaused, patched } from "../rounds/state.ts";
 import { lacksFile } from "../specification.ts";
@@ -31,6 +32,7 @@ import { INITIAL } from "../stored.ts";
 import { Tasks } from "../tasks.ts";
 import { resultsAfterCommand } from "../verify/ranking.ts";
 import { admitReviewer } from "../verify/reviewer.ts";
+import { admitShell } from "../verify/shell.ts";
 import { LASTING_RESULTS } from "../verify/state.ts";
 import { mergeOptions } from "./options.ts";
 import type { Command } from "./parse.ts";
@@ -72,11 +74,10 @@ function grounded(ctx: Pi.ExtensionContext, options: Options): Options {
 }
 
 /** Headless, the default goal needs a conversation that this Pi has had. */
-async function refuseDefaultGoal(loop: Loop): Promise<void> {
+function refuseDefaultGoal(loop: Loop): void {
   const { ctx, store, openedAt } = loop;
   if (ctx.hasUI || (store.lastReply()?.timestamp ?? 0) >= openedAt) return;
-  const known = await knownLoops(loop);
-  const waiting = dormantAmong(loop, known, "on", "paused");
+  const waiting = dormantAmong(loop, otherLoops(ctx), "on", "paused");
   throw new Refusal(
     waiting.length > 0
       ? `This session has no loop. To resume one of the project's:\n${describeLoops(loop, waiting, "/loop")}`
@@ -90,11 +91,12 @@ export async function startLoop(loop: Loop, command: Command, signal: AbortSigna
   const { goal: typed, options: given, warning } = command;
   const before = stateToBuildOn(loop, typed);
   const anew = startsAnew(before);
-  if (!typed && !before.goal) await refuseDefaultGoal(loop);
+  if (!typed && !before.goal) refuseDefaultGoal(loop);
   if (passesOnStop(loop, typed)) return;
   const options = grounded(ctx, mergeOptions(anew && typed ? {} : before.options, given));
   display.warnOnce("check");
   admitReviewer(loop, options);
+  if (options.check) await admitShell(loop, options.check, signal);
   await admitGit(loop, options, given);
   signal.throwIfAborted();
   const goal = typed ?? (before.goal || DEFAULT_GOAL);

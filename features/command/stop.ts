@@ -6,7 +6,7 @@ import { Listing } from "../remote/addresses.ts";
 import { stopAllDormant } from "../remote/dormant.ts";
 import { collect, post, type StopVerb } from "../remote/inbox.ts";
 import { Messages } from "../remote/messages.ts";
-import { addressee, hasLoop } from "../remote/reach.ts";
+import { addressee, hasLoop, refuseMisdirected } from "../remote/reach.ts";
 import { isPaused } from "../rounds/state.ts";
 import { Tasks } from "../tasks.ts";
 import { CommandQueue } from "./queue.ts";
@@ -20,7 +20,7 @@ export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
     ctx.abort();
     return display.say("Stopping --prepare.");
   }
-  const { elsewhere } = driver.on ? {} : await addressee(loop, command);
+  const { elsewhere } = driver.on ? {} : addressee(loop, command);
   if (elsewhere) {
     await post(elsewhere, { verb });
     const deed = elsewhere.stands === "preparing" ? "stops its --prepare" : deedOf(wish);
@@ -28,6 +28,7 @@ export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
   }
   const foundDormant = !hasLoop(loop) && (await stopAllDormant(loop, verb));
   if (elsewhere || foundDormant) return;
+  if (!hasLoop(loop)) refuseMisdirected(loop, command);
   const paused = isPaused(store.state) && !store.log.damaged;
   if (paused && wish === "pause") return display.say("The loop is already paused.");
   if (isOff(loop) && !paused) return display.say("The loop is already off.");

@@ -42,8 +42,7 @@ export class GuardedFiles extends RoundFiles {
     const files = this.snapshots.changes(start, end).filter(isOfFile);
     const paths = (changes: Change[]): string[] => changes.map(({ path }) => fromBytes(path));
     const deleted = paths(files.filter(({ to }) => !to?.id));
-    const { touched } = this.state.found;
-    Object.assign(this.patch.found, filesFound(paths(files), deleted, touched ? [touched] : []));
+    Object.assign(this.patch.found, filesFound(paths(files), deleted));
   }
 
   /** What the check has written counts as the round's. */

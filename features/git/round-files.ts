@@ -101,15 +101,12 @@ export class RoundFiles {
   /** After the round's run. What has changed while no tool was at work is the user's. */
   async capture(): Promise<void> {
     const { snapshots } = this;
-    const { start, end } = await this.update((change) => snapshots.authors.of(change), true);
+    const { end } = await this.update((change) => snapshots.authors.of(change), true);
     const lost = (await lostFiles(snapshots, end)).filter((path) => !this.state.lost.includes(path));
     if (lost.length > 0) {
       announce(this.loop, `Round ${this.state.iteration} has deleted ${lostText(lost)}`, "warning");
       this.patch.lost = [...this.state.lost, ...lost].slice(0, REMEMBERED_PATHS);
     }
-    const { since } = await snapshots.originOf();
-    const idle = snapshots.changes(start, end).length === 0;
-    this.patch.found.touched = (idle && listed(snapshots.rewritten(start, end, since))) || undefined;
     this.patch.found.left = listed([...this.conflicts].map(fromBytes)) || undefined;
   }
 
@@ -181,10 +178,7 @@ export class RoundFiles {
       .map((change) => [change, authorOf(change)] as const)
       .filter(([, author]) => author !== "model");
     const start = users.length > 0 ? await this.startWith(users, first, end) : first;
-    if (start !== first) {
-      await this.chain.add(start, "files", `Before ${this.round}`);
-      this.patch.found.disturbed = true;
-    }
+    if (start !== first) await this.chain.add(start, "files", `Before ${this.round}`);
     if (start.tree !== first.tree && affectsBest && this.state.options["keep-best"])
       Object.assign(this.patch, REMEASURE);
     await this.keep(start, end);

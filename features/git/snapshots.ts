@@ -12,10 +12,8 @@ import {
   type Entries,
   type Entry,
   fileMode,
-  fromBytes,
   gitMode,
   isBlob,
-  isSame,
   type Snapshot,
 } from "./entries.ts";
 import { type Origin, originNow } from "./ignored.ts";
@@ -98,17 +96,6 @@ export class Snapshots {
   changes(before: Snapshot, after: Snapshot): Change[] {
     const exempt = [this.repository.progress, ...this.outputs];
     return this.compare(before.entries, after.entries).filter(({ path }) => !exempt.includes(path));
-  }
-
-  /** The files that the round has written with the content that they already had. */
-  rewritten(start: Snapshot, end: Snapshot, since: number): string[] {
-    const paths: string[] = [];
-    for (const [path, { stat }] of this.hashed) if (stat.mtimeMs > since) paths.push(path);
-    const isRounds = (path: string): boolean =>
-      path !== this.repository.progress &&
-      isSame(start.entries.get(path), end.entries.get(path)) &&
-      this.authors.of({ path }) === "model";
-    return paths.filter(isRounds).map(fromBytes);
   }
 
   /** The files of HEAD and of the index as the round began. */

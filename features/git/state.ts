@@ -66,10 +66,9 @@ export function goesBack({ options, found, tree, wish }: State): boolean {
   return Boolean(found.files) || tree.start !== tree.end;
 }
 
-export function filesFound(changed: string[], deleted: string[], written: string[]): Findings {
+export function filesFound(changed: string[], deleted: string[]): Findings {
   const names = (paths: string[]): string | undefined => listed(paths) || undefined;
-  const touched = changed.length === 0 ? names(written) : undefined;
-  return { files: changed.length, names: names(changed), deleted: names(deleted), touched };
+  return { files: changed.length, names: names(changed), deleted: names(deleted) };
 }
 
 export function judgeFiles(before: State, { row }: State, { undone }: Progress): Patch {

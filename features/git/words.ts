@@ -33,12 +33,12 @@ export const GIT_NOTES = {
     says: ({ row, check }) =>
       joined(
         " ",
-        `The last round wrote ${row?.touched} with the content that it already had.`,
+        "The last round only made the edits of an earlier one again, and changed no file.",
         row?.passed === false &&
           check?.passed === false &&
           "The check fails with that content, so try another approach.",
       ),
-    when: ({ touched, putBack }) => touched && !putBack,
+    when: ({ sameEdits, files, putBack }) => sameEdits && files === 0 && !putBack,
   },
   putBack: {
     says: ({ row }) => `You changed protected paths, which were put back: ${row?.putBack}. Leave them alone.`,

@@ -53,7 +53,7 @@ export class WorkingTree extends LoopPart {
     this.before = undefined;
     const paths = changedBetween(before, now);
     const deleted = paths.filter((path) => !now.has(path));
-    return { found: filesFound(paths, deleted, changedBetween(before, now, "stamp")) };
+    return { found: filesFound(paths, deleted) };
   }
 
   async haveMoved(): Promise<boolean> {

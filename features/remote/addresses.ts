@@ -1,73 +1,56 @@
 // Where other Pis find the loops of a project.
-import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import {
+  type Address,
+  addressBook,
+  addressFile,
+  addressOf,
   isFile,
   isOtherLivePi,
   Loop,
   LoopPart,
   type Owner,
   runningElsewhere,
+  type Standing,
   type State,
   statOf,
+  writeAddress,
 } from "../../index.ts";
-import { isInside, readJson, realPath, workingTreeOf } from "../files.ts";
+import { isInside, outerTreeOf, readJson, realPath } from "../files.ts";
 import { own } from "../own.ts";
 import { isPaused } from "../rounds/state.ts";
-
-/** A loop that is "on" has yet to end, whether its Pi lives or not. */
-export type Standing = "on" | "paused" | "preparing" | "off";
-
-/** Where a loop is, and who last drove it. Its inbox is a folder beside `file`, while a command is on its way. */
-export interface Address {
-  cwd: string;
-  file: string;
-  owner: Owner;
-  stands?: Standing; // As that Pi left it.
-}
-
-/** Every loop leaves its Address here, so it is found even if its session is elsewhere, damaged or unsaved. */
-export const addressBook = (name = ""): string => join(Pi.getAgentDir(), "sessions", "pi-loop", name);
 
 export function standingOf(state: State): Standing {
   if (isPaused(state) || state.wish === "pause") return "paused";
   return state.phase === "running" ? "on" : "off";
 }
 
-function ownAddress({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner): Address {
-  return { cwd, file: sessionManager.getSessionFile() ?? addressBook(sessionManager.getSessionId()), owner };
-}
-
-/** Two projects may use one session id. */
-const placeOf = ({ owner, file }: Address): string =>
-  addressBook(`${owner.session}-${hash("sha1", file).slice(0, 8)}`);
-
 /** Those whose session id begins so, the latest first. */
 function readAddresses(session = ""): Address[] {
   return filesIn(addressBook(), session).flatMap((file) => readJson<Address>(file) ?? []);
 }
 
-/** An unsaved loop leaves nothing behind, and of a folder's loops that are off, only the latest is kept. */
-export function writeAddress(address: Address): void {
-  const path = placeOf(address);
-  try {
-    if (!address.owner.pid && !isFile(address.file)) return fs.rmSync(path, { force: true });
-    for (const other of address.stands === "off" ? readAddresses() : []) {
-      if (other.cwd === address.cwd && other.stands === "off") fs.rmSync(placeOf(other), { force: true });
-    }
-    fs.mkdirSync(addressBook(), { recursive: true });
-    fs.writeFileSync(`${path}.${process.pid}`, JSON.stringify(address));
-    fs.renameSync(`${path}.${process.pid}`, path);
-  } catch {
-    // A Pi that opens this session still finds the loop.
+/** Of a folder's loops that are off, only the latest keeps its address. It shows that the project has had a loop. */
+export function replaceAddress(address: Address): void {
+  writeAddress(address);
+  for (const other of address.stands === "off" ? readAddresses() : []) {
+    const outdated = other.cwd === address.cwd && other.stands === "off" && other.file !== address.file;
+    if (outdated) void fs.promises.unlink(addressFile(other)).catch(() => {});
   }
 }
 
-/** A loop's project is its working tree or, without git, its folder and all below it. */
+/** A loop's project is its working tree, with submodules, or without git its folder and all below it. */
 function isInProject(here: string, { cwd }: Address): boolean {
-  return isInside(cwd, here) && workingTreeOf(realPath(cwd)) === workingTreeOf(realPath(here));
+  const tree = outerTreeOf(realPath(cwd));
+  return tree === outerTreeOf(realPath(here)) && (tree !== undefined || isInside(cwd, here));
+}
+
+/** The user's loops that run in other projects, unless this project has ever had a loop. */
+export function loopsMeantInstead({ cwd }: Pi.ExtensionContext): Address[] {
+  const all = readAddresses();
+  return all.some((address) => isInProject(cwd, address)) ? [] : all.filter(isRunning);
 }
 
 /** Those whose name begins so, the newest first. */
@@ -97,7 +80,7 @@ export function otherLoops(ctx: Pi.ExtensionContext): Address[] {
 export function addressElsewhere(loop: Loop): Address | undefined {
   const { ctx } = loop;
   const owner = runningElsewhere(loop);
-  if (owner) return ownAddress(ctx, owner);
+  if (owner) return addressOf(ctx, owner);
   const id = ctx.sessionManager.getSessionId();
   return projectLoops(ctx, id).find((address) => address.owner.session === id && isRunning(address));
 }
@@ -108,14 +91,14 @@ export class Listing extends LoopPart {
   address?: Address;
 
   open(owner: Owner, stands: Standing): void {
-    this.address = { ...ownAddress(this.loop.ctx, owner), stands };
+    this.address = { ...addressOf(this.loop.ctx, owner), stands };
     writeAddress(this.address);
   }
 
   close(): void {
     if (!this.address) return;
     const owner = { ...this.address.owner, pid: 0 };
-    writeAddress({ ...this.address, owner, stands: standingOf(this.loop.store.state) });
+    replaceAddress({ ...this.address, owner, stands: standingOf(this.loop.store.state) });
     this.address = undefined;
   }
 }

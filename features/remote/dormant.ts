@@ -1,11 +1,19 @@
 // Stops a loop whose Pi is down, so that it does not come back.
 import { setTimeout as sleep } from "node:timers/promises";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { isOtherLivePi, Loop, oneLine, type State, STATE_ENTRY } from "../../index.ts";
+import {
+  type Address,
+  isOtherLivePi,
+  Loop,
+  oneLine,
+  type Standing,
+  type State,
+  STATE_ENTRY,
+} from "../../index.ts";
 import { SUBJECT } from "../text.ts";
-import { type Address, type Standing, standingOf, writeAddress } from "./addresses.ts";
+import { otherLoops, replaceAddress, standingOf } from "./addresses.ts";
 import { post, type StopVerb } from "./inbox.ts";
-import { dormantAmong, knownLoops, logAt } from "./reach.ts";
+import { dormantAmong, logAt } from "./reach.ts";
 
 /** Time for a Pi that had read its session before the stop to take the loop over. */
 const STARTING_UP_MS = 300;
@@ -24,14 +32,14 @@ async function stopDormant(loop: Loop, address: Address, verb: StopVerb): Promis
   if (isOtherLivePi(now.owner)) await post({ ...address, owner: now.owner }, { verb });
   else if (now.phase === "running")
     throw new Error(`The stop of ${goal} could not be stored in ${address.file}.`);
-  else writeAddress({ ...address, stands: standingOf(now) });
+  else replaceAddress({ ...address, stands: standingOf(now) });
   loop.display.say(`The loop ${goal}, whose Pi is down, is now ${verb === "pause" ? "paused" : "off"}.`);
 }
 
 /** Says whether there were any. */
 export async function stopAllDormant(loop: Loop, verb: StopVerb): Promise<boolean> {
   const standings: Standing[] = verb === "pause" ? ["on"] : ["on", "paused"];
-  const dormant = dormantAmong(loop, await knownLoops(loop), ...standings);
+  const dormant = dormantAmong(loop, otherLoops(loop.ctx), ...standings);
   await Promise.all(dormant.map((address) => stopDormant(loop, address, verb)));
   return dormant.length > 0;
 }

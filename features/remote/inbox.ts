@@ -3,8 +3,7 @@ import { randomUUID } from "node:crypto";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { fromJson, isOtherLivePi, type Owner, type Verb } from "../../index.ts";
-import type { Address } from "./addresses.ts";
+import { type Address, fromJson, isOtherLivePi, type Owner, Refusal, type Verb } from "../../index.ts";
 
 const DELIVERY_SECONDS = 10;
 export const STOP_VERBS = ["off", "off-now", "pause"] as const satisfies Verb[];
@@ -14,7 +13,12 @@ export type StopVerb = (typeof STOP_VERBS)[number];
 type RemoteCommand = { verb: StopVerb } | { text: string };
 
 /** Resolves once the loop has taken the command. */
-export async function post({ file: session, owner }: Address, command: RemoteCommand): Promise<void> {
+export async function post({ file: session, owner, lone }: Address, command: RemoteCommand): Promise<void> {
+  if (lone) {
+    throw new Refusal(
+      `The loop in process ${owner.pid} is still on. It runs from index.ts alone, which takes no command from another Pi: type the command in that one.`,
+    );
+  }
   const [inbox, id] = [`${session}.inbox`, randomUUID()];
   const [draft, file] = [join(inbox, id), join(inbox, `${prefixFor(owner)}${Date.now()}-${id}`)];
   fs.mkdirSync(inbox, { mode: 0o700, recursive: true });

@@ -26,7 +26,7 @@ export async function tell(loop: Loop, text: string): Promise<void> {
   if (!text) throw new Refusal("/loop-tell takes the text of a message.");
   if (text.length > LONGEST_GOAL) throw new Refusal("The message is over 100,000 characters.");
   if (driver.on) return own(loop, Messages).add(text);
-  const { elsewhere } = await addressee(loop, "/loop-tell <text>");
+  const { elsewhere } = addressee(loop, "/loop-tell <text>");
   if (!elsewhere) throw new Refusal("No loop is running on this session, so nothing was sent.");
   if (elsewhere.stands === "preparing") throw new Refusal("--prepare takes no message, so nothing was sent.");
   await post(elsewhere, { text });

@@ -1,17 +1,20 @@
 // Decides which loop a command is for: this session's, or another of the project.
 import { dirname } from "node:path";
-import { entriesIn, foldAll, isDisposed, joined, type Log, Loop, oneLine, Refusal } from "../../index.ts";
-import { latestWithoutAddress } from "../older.ts";
-import { shellWord, SUBJECT } from "../text.ts";
 import {
   type Address,
   addressBook,
-  addressElsewhere,
-  isRunning,
-  otherLoops,
+  entriesIn,
+  foldAll,
+  isDisposed,
+  joined,
+  type Log,
+  Loop,
+  oneLine,
+  Refusal,
   type Standing,
-  standingOf,
-} from "./addresses.ts";
+} from "../../index.ts";
+import { shellWord, SUBJECT } from "../text.ts";
+import { addressElsewhere, isRunning, loopsMeantInstead, otherLoops, standingOf } from "./addresses.ts";
 
 /** The loop that a command is for, and the other process that runs it, if one does. */
 interface Addressee {
@@ -21,13 +24,6 @@ interface Addressee {
 
 export const hasLoop = ({ store }: Loop): boolean => Boolean(store.state.goal) || store.log.damaged;
 export const logAt = ({ features }: Loop, { file }: Address): Log => foldAll(entriesIn(file), features);
-
-/** The project's other loops, the latest first. Only where none has an address is a session searched for one. */
-export async function knownLoops({ ctx }: Loop): Promise<Address[]> {
-  const listed = otherLoops(ctx);
-  const stored = listed.length > 0 ? undefined : await latestWithoutAddress(ctx);
-  return stored ? [stored] : listed;
-}
 
 /** Those whose Pi is down, and whose session says one of these. */
 export function dormantAmong(loop: Loop, addresses: Address[], ...standings: Standing[]): Address[] {
@@ -42,14 +38,14 @@ export function dormantAmong(loop: Loop, addresses: Address[], ...standings: Sta
  * A session that has never had a loop stands for the one that runs in the project. If none does,
  * a command that only `reads` is for the latest.
  */
-export async function addressee(loop: Loop, command: string, { reads = false } = {}): Promise<Addressee> {
+export function addressee(loop: Loop, command: string, { reads = false } = {}): Addressee {
   const { store, display, driver } = loop;
   const here = {
     log: { ...store.current(), state: store.state },
     elsewhere: driver.on ? undefined : addressElsewhere(loop),
   };
   if (here.elsewhere || hasLoop(loop)) return here;
-  const known = await knownLoops(loop);
+  const known = otherLoops(loop.ctx);
   const running = known.filter(isRunning);
   if (running.length > 1) {
     throw new Refusal(
@@ -74,6 +70,15 @@ export function nameOthers(loop: Loop, stop?: string): boolean {
   return true;
 }
 
+/** In a project that has never had a loop, a stop was meant for one that runs elsewhere, and must not pass for a success. */
+export function refuseMisdirected(loop: Loop, command: string): void {
+  const meant = loopsMeantInstead(loop.ctx);
+  if (meant.length === 0) return;
+  throw new Refusal(
+    `This project has never had a loop, so nothing was stopped. Still running elsewhere:\n${describeLoops(loop, meant, command)}`,
+  );
+}
+
 const STANDINGS: Record<Standing, string> = {
   on: "interrupted, and still on",
   paused: "paused",
@@ -88,8 +93,18 @@ export function describeLoops(loop: Loop, addresses: Address[], command: string)
     const { state } = logAt(loop, address);
     const stands = isRunning(address) ? `running in process ${owner.pid}` : STANDINGS[standingOf(state)];
     const byId = cwd === loop.ctx.cwd && file.startsWith(dirname(addressBook()));
-    const how = `  pi -p --session ${shellWord(byId ? owner.session : file)} ${shellWord(command)}`;
-    return [`"${oneLine(state.goal, SUBJECT)}" (${stands})`, file.endsWith(".jsonl") && how];
+    const session = file.endsWith(".jsonl") && `--session ${shellWord(byId ? owner.session : file)}`;
+    const how =
+      address.lone && isRunning(address)
+        ? "  It runs from index.ts alone, so type the command in that Pi."
+        : joined(" ", "  pi -p", session, shellWord(command));
+    const where = cwd !== loop.ctx.cwd && `in ${cwd}`;
+    const lead = joined(
+      " ",
+      state.goal ? `"${oneLine(state.goal, SUBJECT)}"` : "An unsaved loop",
+      `(${joined(", ", stands, where)})`,
+    );
+    return [lead, session || address.lone ? how : `  In its folder: ${how.trim()}`];
   });
   return joined("\n", ...lines);
 }

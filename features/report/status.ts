@@ -28,8 +28,8 @@ import { roundsTable } from "./table.ts";
 /** Who drives the stored loop: this process, another one, or none. */
 type Runner = "here" | number | undefined;
 
-export async function showStatus(loop: Loop): Promise<void> {
-  const { log, elsewhere } = await addressee(loop, "/loop status", { reads: true });
+export function showStatus(loop: Loop): void {
+  const { log, elsewhere } = addressee(loop, "/loop status", { reads: true });
   loop.display.say(
     statusReport(log, Date.now(), loop.driver.on ? "here" : elsewhere?.owner.pid, screenNow()),
   );

@@ -45,9 +45,9 @@ export function judgedRound(before: State, now: number): State {
 }
 
 function rowOf(state: State, { seconds = 0, cost = 0, work = "", edited }: Outcome): Row {
-  const { files = edited || undefined, names, touched, deleted, unguarded } = state.found;
+  const { files = edited || undefined, names, deleted, unguarded } = state.found;
   const row = { round: state.iteration, seconds, cost, report: reportLine(state), work };
-  return defined({ ...row, files, names, touched, deleted, unguarded });
+  return defined({ ...row, files, names, deleted, unguarded });
 }
 
 function counted(state: State, intervention: string): State {

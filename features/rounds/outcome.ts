@@ -1,11 +1,12 @@
 // What the package adds to the outcome of a round whose run has ended.
 import { type Background, goalAt, type Outcome, type Round } from "../../index.ts";
 import { handsOver, unsticks } from "../command/options.ts";
+import { isProgress } from "../files.ts";
 import { isNearCopy } from "../unstick/detectors.ts";
 import { claimIn } from "../verify/claims.ts";
 import { blockIn, headline } from "./replies.ts";
 import { workOf } from "./sameness.ts";
-import { workIn } from "./work.ts";
+import { type Call, editedPath, workIn } from "./work.ts";
 
 /** With how many rounds before it a round's calls and its reply are compared, and how many calls each remembers. */
 const COMPARED = { calls: 20, replies: 5 };
@@ -22,6 +23,10 @@ export function readMore(round: Round, { log, cut, rounds }: Background): Partia
   const isCopied = ({ number, reply }: Round): boolean =>
     number > base && number < round.number && isNearCopy(round.reply, reply);
   const lately = log.totals.rows.slice(-COMPARED.calls);
+  const wereMadeLately = (some: Call[]): boolean =>
+    some.length > 0 &&
+    workOf(some, handsOver(options)).every((call) => lately.some((row) => row.work.includes(call)));
+  const edits = calls.filter((call) => editedPath(call).some((path) => !isProgress(path)));
   return {
     claim,
     needs: claim === "blocked" ? blockIn(lastWords) : undefined,
@@ -30,7 +35,8 @@ export function readMore(round: Round, { log, cut, rounds }: Background): Partia
     edited: new Set(edited).size,
     report: headline(report),
     work: work.slice(-REMEMBERED_CALLS).join(" "),
-    repeated: calls.length > 0 && work.every((call) => lately.some((row) => row.work.includes(call))),
+    repeated: wereMadeLately(calls),
+    sameEdits: wereMadeLately(edits) || undefined,
     copied: earlier.some(isCopied) || undefined,
   };
 }

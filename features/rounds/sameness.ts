@@ -3,14 +3,17 @@ import { hash } from "node:crypto";
 import { isProgress } from "../files.ts";
 import { type Call, editedPath } from "./work.ts";
 
+const TIMING = /(?<![\d.])[\d.]+ ?(?:[mµun]?s|secs?|seconds?)\b|duration_ms:? [\d.]+/;
+/** On a line that has a timing, this is a share of the time. */
+const PERCENTAGE = /(?<![\d.])[\d.]+ ?%/g;
+
 /** What differs between two runs that are otherwise the same. Any other figure may be progress. */
 const INCIDENTAL = [
   // Temporary paths: only the part that was made up for this run.
   /(?:\/tmp|\/var\/folders\/[^\s/]+\/[^\s/]+\/T|\\Temp)[/\\]+[\w.-]+|(?:pytest|\.\.\.\w{0,6})-\d+/,
   // Clocks.
   /\d{4}-\d\d-\d\d|\d\d?:\d\d:\d\d(?:[.,]\d+)?|(?<=[A-Z][a-z]{2} [ \d]\d )\d\d:\d\d|\b1\d{9}(?:\d{3}){0,3}(?:\.\d+)?\b/,
-  // Timings.
-  /(?<![\d.])[\d.]+ ?(?:[mµun]?s|secs?|seconds?)\b|duration_ms:? [\d.]+/,
+  TIMING,
   // Process and thread ids, and seeds.
   /\b(?:[Pp]?[Pp]id|P?PID|[Pp]rocess|[Tt]hread|tid|TID|goroutine|LWP|[Ss]eed)[\s:=#"'-]{0,3}\d+/,
   /\(node:\d+\)|==\d+==|(?<=[a-z])\[\d{2,7}\]:|(?<=' )\(\d+\)(?= panicked)|(?<=line \d{1,6}:) +\d+(?= [A-Z])/,
@@ -22,6 +25,9 @@ const ANY_INCIDENTAL = new RegExp(INCIDENTAL.map(({ source }) => source).join("|
 /** Equal for two outputs that differ only in what is incidental, in padding and in the order of their lines. */
 export function gistOf(output: string): string {
   const lines = output
+    .replace(/^.+$/gm, (line) =>
+      line.includes("%") && TIMING.test(line) ? line.replace(PERCENTAGE, "") : line,
+    )
     .replace(ANY_INCIDENTAL, "")
     .replace(/[ \t()]/g, "")
     .split("\n");

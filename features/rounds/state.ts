@@ -13,6 +13,7 @@ export const MORE_OUTCOME = {
   report: Text, // The line of the last reply that says what was done.
   work: Text, // A hash of each call and its result.
   repeated: Flag, // Recent rounds had all of those too.
+  sameEdits: Flag, // Recent rounds had all of its calls to an edit tool, and there was one.
   copied: Flag, // A recent round had a reply like this one.
 };
 
@@ -20,10 +21,9 @@ export const Fate = Type.Enum(["kept", "back"]);
 export const FATES = { kept: "kept", back: "taken back" };
 
 export const ROUND_FINDINGS = {
-  counted: Flag, // The working tree has been asked for the next four.
+  counted: Flag, // The working tree has been asked for the next three.
   files: Count, // How many files the round changed.
   names: Text, // Their names.
-  touched: Text, // If there are none: those that it wrote all the same.
   deleted: Text, // The names of those that it deleted.
   fate: Fate, // What is to become of work that is on trial. In a row: what has become of it.
   unguarded: Flag, // The loop had to end although a task that the round was owed kept failing.

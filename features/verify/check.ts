@@ -10,8 +10,15 @@ import { Definition } from "./definition.ts";
 import { doubtedPass } from "./doubts.ts";
 import { scoreOf } from "./figures.ts";
 import { excerpt, OUTPUT_CHARS, OutputReader } from "./output.ts";
-import { CLOSED_PIPE, closedEarly, formsOf } from "./pipes.ts";
-import { afterCheck, compare, purposeOf, scoreOfSameFiles, worseOf } from "./ranking.ts";
+import {
+  closedEarly,
+  mayHideItsPipe,
+  mayPassByPipefail,
+  PIPE_FAILURES,
+  PIPE_MARK,
+  withPipefail,
+} from "./pipes.ts";
+import { afterCheck, compare, purposeOf, worseOf } from "./ranking.ts";
 import { direction, LATE_CHECK } from "./report.ts";
 import { misreadScript } from "./scripts.ts";
 import { runInShell } from "./shell.ts";
@@ -23,41 +30,73 @@ const BROKEN_CHECK: Record<string, string> = {
   "exit 127": "a command in it was not found",
 };
 
-/** Under --noise, a would-be best is measured once more, and the worse reading counts. */
-export async function measure(loop: Loop, before: State, signal: AbortSignal): Promise<Patch> {
+export async function measure(loop: Loop, state: State, signal: AbortSignal): Promise<Patch> {
   const began = Date.now();
-  let result = await runCheck(loop, before, signal);
-  signal.throwIfAborted();
+  const first = await runCheck(loop, state, signal);
   const ms = Date.now() - began;
-  let state = withSpread(loop, before, result.score, scoreOfSameFiles(before));
-  if (state.options.noise && afterCheck(state, result, 0, 0).found?.best) {
-    const second = await runCheck(loop, { ...state, unit: result.unit ?? state.unit }, signal);
-    signal.throwIfAborted();
-    state = withSpread(loop, state, result.score, second.score);
-    result = worseOf(state.options, result, second);
-  }
+  const again = (): Promise<CheckResult> =>
+    runCheck(loop, { ...state, unit: first.unit ?? state.unit }, signal);
+  const result = needsConfirming(state, first) ? await confirmedScore(state, first, again) : first;
   const { display } = loop;
   display.warnOnce("check", result.warning);
 
-  const isBaseline =
-    purposeOf(state) === "best" && (state.remeasure || !state.baseline) && !isWatching(state);
-  if (isBaseline && result.score !== undefined) {
+  if (isBaseline(state) && result.score !== undefined) {
     const figure = joined(" ", `${result.score}`, result.unit, `(${direction(state.options)})`);
     display.say(`Baseline: ${figure}, read from "${oneLine(result.line ?? "", QUOTED)}"`);
   }
-  const patch = { ...afterCheck(state, result, Date.now(), ms), spread: state.spread };
+  const patch = afterCheck(state, result, Date.now(), ms);
   if (!patch.met) return patch;
   own(loop, Definition).look("user");
   return { ...patch, ...doubtedPass(patched(loop.store.state, patch), loop.ctx.cwd) };
 }
 
-async function runCheck(host: Host, state: State, signal: AbortSignal): Promise<CheckResult> {
-  const [strict = "", plain] = formsOf(state.options.check ?? "");
-  const result = await runForm(host, state, strict, signal);
-  return plain && result.passed ? runForm(host, state, plain, signal) : result;
+function isBaseline(state: State): boolean {
+  return purposeOf(state) === "best" && (state.remeasure || !state.baseline) && !isWatching(state);
 }
 
-async function runForm(host: Host, state: State, command: string, signal: AbortSignal): Promise<CheckResult> {
+/** Under --noise, no figure becomes the one to beat on a single reading. */
+function needsConfirming(state: State, result: CheckResult): boolean {
+  if (!state.options.noise || result.score === undefined) return false;
+  return isBaseline(state) || Boolean(afterCheck(state, result, 0, 0).found?.best);
+}
+
+/** Of two readings that agree within --noise, the worse counts. If they do not, the middle one of three does. */
+export async function confirmedScore(
+  { options }: Pick<State, "options">,
+  first: CheckResult,
+  readAgain: () => Promise<CheckResult>,
+): Promise<CheckResult> {
+  const isLikeFirst = ({ passed, score }: CheckResult): boolean =>
+    passed === first.passed && score !== undefined;
+  const second = await readAgain();
+  if (!isLikeFirst(second) || compare(options, Number(second.score), Number(first.score)) === 0)
+    return worseOf(options, first, second);
+  const third = await readAgain();
+  if (!isLikeFirst(third)) return worseOf(options, first, third);
+  return [first, second, third].toSorted((a, b) => Number(a.score) - Number(b.score))[1] ?? first;
+}
+
+/** One reading. Where `pipefail` may have decided it unseen, the command is also run without. */
+async function runCheck(host: Host, state: State, signal: AbortSignal): Promise<CheckResult> {
+  const { check = "" } = state.options;
+  const result = await runCommand(host, state, withPipefail(check), signal);
+  const withoutPipefail = (): Promise<CheckResult> => runCommand(host, state, check, signal);
+  if (result.passed) return mayPassByPipefail(check) ? withoutPipefail() : result;
+  const unexplained = /^exit \d+$/.test(result.status) && mayHideItsPipe(check);
+  return unexplained && (await withoutPipefail()).passed ? explained(result, PIPE_FAILURES.earlier) : result;
+}
+
+function explained(result: CheckResult, cause: { status: string; warning: string }): CheckResult {
+  const warning = joined("\n", result.warning, cause.warning);
+  return { ...result, status: `${result.status}, ${cause.status}`, warning };
+}
+
+async function runCommand(
+  host: Host,
+  state: State,
+  command: string,
+  signal: AbortSignal,
+): Promise<CheckResult> {
   const { options, iteration, best } = state;
   const { check = "", "check-timeout": allowed = OPTIONS["check-timeout"].default } = options;
   const misread = misreadScript(check, host.ctx.cwd);
@@ -69,37 +108,34 @@ async function runForm(host: Host, state: State, command: string, signal: AbortS
   const reader = new OutputReader(name);
   const variables = `export LOOP_ROUND=${iteration}; ${best ? `export LOOP_BEST=${best.score}` : "unset LOOP_BEST"}`;
   const timeout = Math.min(allowed, LONGEST_TIMER);
-  const status = await runInShell(host, variables, command, {
-    onText: (text) => reader.add(text),
-    signal,
-    timeout,
-  });
+  let pipeFailed = false;
+  const onText = (text: string): void => {
+    pipeFailed ||= text.includes(PIPE_MARK);
+    reader.add(text.replaceAll(PIPE_MARK, ""));
+  };
+  const status = await runInShell(host, variables, command, { onText, signal, timeout });
+  signal.throwIfAborted();
   const { output, sighting, tests } = reader.end();
-  const closed = closedEarly(check, status, output);
   const [passed, reading] = [status === "exit 0", sighting && scoreOf(sighting, state.unit)];
   const warning = joined(
     "\n",
     BROKEN_CHECK[status] &&
       `The check itself is broken (${status}): ${BROKEN_CHECK[status]}. ${oneLine(output.slice(-LINE))}`,
     isTimedOut({ status }) && `The check ${status}, which counts as a failure. ${LATE_CHECK}.`,
-    closed && CLOSED_PIPE,
     reading?.warning,
     name && passed && !sighting && `The check printed no line like "${name}: 12.5", so there is no score.`,
   );
   // A check that prints nothing does not show whether its failure is the same.
   const failure = passed || !output ? "" : gistOf(output);
-  const how = joined(", ", status, closed && "as a pipe was closed early");
-  return { passed, status: how, output: excerpt(output, OUTPUT_CHARS), failure, tests, ...reading, warning };
-}
-
-/** Two readings of the same files show what chance can do. */
-function withSpread({ display }: Loop, state: State, a?: number, b?: number): State {
-  if (a === undefined || b === undefined || !compare(state, a, b)) return state;
-  const spread = Number(Math.abs(a - b).toPrecision(12));
-  if (!state.spread) {
-    display.warn(
-      `Two readings of the same files gave ${b} and ${a}. That spread of ${spread} is more than --noise ${state.options.noise ?? 0}, so it is now the margin for a new best.`,
-    );
-  }
-  return { ...state, spread };
+  const result = {
+    passed,
+    status,
+    output: excerpt(output, OUTPUT_CHARS),
+    failure,
+    tests,
+    ...reading,
+    warning,
+  };
+  if (closedEarly(check, status, output)) return explained(result, PIPE_FAILURES.closed);
+  return pipeFailed && !passed ? explained(result, PIPE_FAILURES.earlier) : result;
 }

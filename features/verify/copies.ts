@@ -2,9 +2,12 @@
 import { Loop, type RoundResult, type State } from "../../index.ts";
 import type { Patch } from "../rounds/state.ts";
 
-/** The round wrote code that has failed before. While that stays in view, the model will write it again. */
-export function isCopy({ passed, touched, repeated, edited }: RoundResult): boolean {
-  return passed === false && Boolean(touched || (repeated && edited));
+/**
+ * An edit tool has written again what it wrote in a recent round, the round did nothing else that is new, and the
+ * check fails. While that code stays in view, the model will write it again.
+ */
+export function isCopy({ passed, repeated, edited, sameEdits, files }: RoundResult): boolean {
+  return passed === false && Boolean((repeated && edited) || (sameEdits && files === 0));
 }
 
 /** From the first copy on, a handover follows every red round. Under --watch, a green check ends that. */

@@ -2,8 +2,8 @@
 import { hash } from "node:crypto";
 import { posix, relative, resolve } from "node:path";
 import { isDeepStrictEqual } from "node:util";
-import { fromJson, Loop, LoopPart, messagesIn, oneLine, type State, statOf } from "../../index.ts";
-import { isInside, peek } from "../files.ts";
+import { Loop, LoopPart, messagesIn, oneLine, type State, statOf } from "../../index.ts";
+import { peek } from "../files.ts";
 import { LARGEST_UNTRACKED } from "../git/ignored.ts";
 import { RACY_MS } from "../git/scan.ts";
 import { projectFiles } from "../git/stamps.ts";
@@ -11,8 +11,8 @@ import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
 import { listed } from "../text.ts";
 import { aroundToolCalls } from "../tool-calls.ts";
-import { LONGEST_FILE, namedLists } from "./lists.ts";
-import { namedScripts } from "./scripts.ts";
+import { namedLists } from "./lists.ts";
+import { traceCheck } from "./scripts.ts";
 
 /** What each kind of tool reads. Besides, a tool `x` may read `x.config.js` or `.xrc`. */
 const MANIFESTS: [tools: RegExp, files: RegExp][] = [
@@ -42,32 +42,10 @@ const TEST_NAME = /(?:^|\/)tests?[_.-][^/]*$|[._-](?:test|spec)s?\.\w+$|[a-z]Tes
 /** A list is ticked, and a cache or a log is written by the check itself. */
 const NO_TEST = /\.(?:md|markdown|log|pyc)$/i;
 
-const wordsIn = (text: string): string[] => text.split(/[^\w:-]+/);
-
-/** The command, and the text of the shell scripts, Makefile and package scripts that it runs through. */
-function commandsBehind(command: string, cwd: string): string {
-  const read = (path: string): string => peek(resolve(cwd, path), "start", LONGEST_FILE).toString();
-  const { scripts = {} } = (fromJson(read("package.json").trim()) ?? {}) as {
-    scripts?: Record<string, string>;
-  };
-  const texts = new Set([command]);
-  for (const text of texts) {
-    const words = wordsIn(text);
-    for (const script of namedScripts(text, cwd))
-      if (script.forShell && isInside(cwd, script.path)) texts.add(script.text);
-    if (words.includes("make")) texts.add(read("Makefile"));
-    if (!words.some((word) => /^(?:npm|yarn|pnpm|bun)$/.test(word))) continue;
-    for (const [name, script] of Object.entries(scripts)) {
-      if (words.includes(name.replace(/^(?:pre|post)/, "")) || words.includes(name)) texts.add(script);
-    }
-  }
-  return [...texts].join("\n");
-}
-
-/** `files` are all of the project's. Behind the command itself only shell scripts count: any other is the work. */
+/** `files` are all of the project's. */
 export function definingFiles(command: string, cwd: string, files: string[]): string[] {
-  const all = commandsBehind(command, cwd);
-  const words = new Set(wordsIn(all));
+  const { scripts, text } = traceCheck(command, cwd);
+  const words = new Set(text.split(/[^\w:-]+/));
   const manifests = MANIFESTS.filter(([tools]) => [...words].some((word) => tools.test(word)));
   const defines = (path: string): boolean => {
     const name = posix.basename(path);
@@ -75,9 +53,7 @@ export function definingFiles(command: string, cwd: string, files: string[]): st
     if (words.has(tool ?? other ?? "\0") || manifests.some(([, names]) => names.test(name))) return true;
     return (TEST_FOLDER.test(path) || TEST_NAME.test(path)) && !NO_TEST.test(path);
   };
-  const inner = namedScripts(all, cwd).filter(({ path, forShell }) => forShell && isInside(cwd, path));
-  const scripts = [...namedScripts(command, cwd), ...inner].map(({ path }) => path);
-  return [...new Set([...scripts, ...files.filter(defines)])];
+  return [...new Set([...scripts.map(({ path }) => path), ...files.filter(defines)])];
 }
 
 export function tamperDoubt(path: string, round: number): string {

@@ -5,6 +5,7 @@ import { isLastRound } from "../limits.ts";
 import { LONGEST_REPORT, quote, quotedLines } from "../text.ts";
 import { roomFor } from "../window.ts";
 import { excerpt, OUTPUT_CHARS, SHOWN_LINES } from "./output.ts";
+import { PIPE_FAILURES } from "./pipes.ts";
 import { direction } from "./report.ts";
 import { currentResult, isTimedOut } from "./state.ts";
 
@@ -37,7 +38,6 @@ export function resultsReport(state: State, room: number): Part {
       " ",
       `Score: ${score} (${direction(options)}).`,
       best && `Best: ${best.score}, after round ${best.round}.`,
-      state.spread && `A gain of up to ${state.spread} counts as chance.`,
     );
   const failed = standing && check?.passed === false && state.output !== standing.output && state.output;
   const attempt =
@@ -60,6 +60,7 @@ export function checkReport(command: string, result: NonNullable<State["standing
     " ",
     head,
     isTimedOut(result) && "That limit is the user's --check-timeout.",
+    result.status.endsWith(PIPE_FAILURES.earlier.status) && PIPE_FAILURES.earlier.advice,
     output && quotedOutput(output),
   );
 }
@@ -80,8 +81,8 @@ function whileRed(text: string): NoteRow["says"] {
 export const VERIFY_NOTES = {
   unchanged: {
     says: "The last round changed no file, and code in a reply is not saved. Start this reply with a tool call.",
-    when: ({ cut, tools, edited, files, touched, passed }) =>
-      !cut && tools > 0 && edited === 0 && files === 0 && !touched && passed === false,
+    when: ({ cut, tools, edited, files, passed }) =>
+      !cut && tools > 0 && edited === 0 && files === 0 && passed === false,
   },
   sameFailure: {
     aboutGoal: true,

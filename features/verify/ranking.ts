@@ -7,16 +7,11 @@ import type { Patch } from "../rounds/state.ts";
 import { hasBeenAsked, isMet } from "./claims.ts";
 import { type CheckResult, isTimedOut, NO_RESULTS, Reading } from "./state.ts";
 
-/** Positive if `score` is better than `other` by more than chance explains, negative if worse, or else 0. */
-export function compare(
-  { options, spread }: Pick<State, "options" | "spread">,
-  score: number,
-  other: number,
-): number {
-  const { minimize, noise = "0" } = options;
+/** Positive if `score` is better than `other` by more than --noise, negative if worse, or else 0. */
+export function compare({ minimize, noise = "0" }: Options, score: number, other: number): number {
   const least = Number.parseFloat(noise) * (noise.endsWith("%") ? Math.abs(other) / 100 : 1);
   const gain = minimize ? other - score : score - other;
-  return Math.abs(gain) < Math.max(least * (1 - 1e-9), spread * (1 + 1e-9)) ? 0 : Math.sign(gain);
+  return Math.abs(gain) < least * (1 - 1e-9) ? 0 : Math.sign(gain);
 }
 
 /** A pass outranks a failure, whatever the scores. With no figure to beat, a tie is enough. */
@@ -24,7 +19,7 @@ function outranksBest(state: State, { passed, score }: CheckResult): boolean {
   const { best, green, options } = state;
   const attempts = keepsBest(options);
   if (passed !== green && (best || attempts)) return passed;
-  return !best || (score !== undefined && compare(state, score, best.score) > 0);
+  return !best || (score !== undefined && compare(options, score, best.score) > 0);
 }
 
 function asBest(state: State, { passed, score }: Static<typeof Reading>): Patch {
@@ -41,12 +36,9 @@ export function purposeOf(state: State): "round" | "best" | "again" {
   return remeasure || !check || !(attempts || checked || open) ? "best" : "again";
 }
 
-/** The score that the files had before the coming check, where they are known to be the same. */
-export function scoreOfSameFiles(state: State): number | undefined {
-  const { options, found, remeasure, best, check, checked } = state;
-  if (remeasure || options.watch || found.disturbed) return undefined;
-  if (keepsBest(options)) return found.files === 0 || !state.open ? best?.score : undefined;
-  return found.files === 0 && checked && !checked.again ? check?.score : undefined;
+/** A round that changed no file can only have been lucky or unlucky. Under --watch, the world changes by itself. */
+function movesNoFigure({ options, found }: State): boolean {
+  return found.files === 0 && (keepsBest(options) || !options.watch);
 }
 
 /** What the result of a check changes. The best and "met" of a round wait until it is judged. */
@@ -82,7 +74,10 @@ export function afterCheck(state: State, result: CheckResult, at: number, ms: nu
   const measured = {
     check: defined({ round: state.iteration, passed, status, score }),
     checked: defined({ at, ms, change }),
-    scored: score === undefined ? scored : { score, passed },
+    scored:
+      score === undefined || (purpose === "round" && scored && movesNoFigure(state))
+        ? scored
+        : { score, passed },
   };
   if (purpose === "round") return { ...seen, ...measured, ...ranked(state, result, measured.checked) };
   // Nothing can go back past the files that the loop was given, so they are the ones to beat.
@@ -100,17 +95,19 @@ function recentFailures({ failures, lastFailure }: State): string[] {
     .slice(-RECENT_FAILURES);
 }
 
-/** How a round stands against the best. An attempt that changed nothing can only have been lucky. */
+/** How a round stands against the best. */
 function ranked(state: State, result: CheckResult, checked: NonNullable<State["checked"]>): Patch {
   const { options, found, scored, check: last } = state;
   const { passed, score } = result;
   const attempts = keepsBest(options);
-  const ahead = outranksBest(state, result) && !(attempts && found.files === 0);
+  const unmoved = movesNoFigure(state);
+  const ahead =
+    outranksBest(state, result) && !(unmoved && (attempts || (state.best && passed === state.green)));
   const fate = attempts && found.files && progressOf(state).pending ? (ahead ? "kept" : "back") : undefined;
   const other = attempts ? state.best?.score : (scored ?? last)?.score;
   const wasRed = (scored ?? last)?.passed === false;
-  const worse = score !== undefined && other !== undefined && compare(state, score, other) < 0;
-  const better = score !== undefined && other !== undefined && compare(state, score, other) > 0;
+  const worse = !unmoved && score !== undefined && other !== undefined && compare(options, score, other) < 0;
+  const better = score !== undefined && other !== undefined && compare(options, score, other) > 0;
   // An output that is the same but for its timings may hold a better score.
   const failure = !better && !state.standing && result.failure;
   const standing = last && { passed: last.passed, status: last.status, output: state.output };
@@ -135,9 +132,7 @@ function ranked(state: State, result: CheckResult, checked: NonNullable<State["c
 export function worseOf(options: Options, first: CheckResult, second: CheckResult): CheckResult {
   if (first.passed !== second.passed) return first.passed ? second : first;
   if (first.score === undefined || second.score === undefined) return second;
-  return compare({ options: { minimize: options.minimize }, spread: 0 }, second.score, first.score) < 0
-    ? second
-    : first;
+  return compare({ minimize: options.minimize }, second.score, first.score) < 0 ? second : first;
 }
 
 /** Only now, with its files in place, does a round set the best or meet the goal. */

@@ -10,8 +10,6 @@ import { currentResult, isTimedOut } from "./state.ts";
 export const LATE_CHECK = "--check-timeout allows it more time";
 const withUnit = (score: number, { unit }: State): string => joined(" ", `${score}`, unit);
 
-const margin = ({ spread }: State): string => (spread ? ` (spread ${spread})` : "");
-
 export function direction(options: Options): string {
   return joined(", ", figureName(options), `${options.minimize ? "lower" : "higher"} is better`);
 }
@@ -34,8 +32,7 @@ export function checkFacts(state: State, { scores }: Totals): Record<string, Par
       ),
     Baseline: baseline?.score !== undefined && withUnit(baseline.score, state),
     "Best score":
-      best &&
-      `${withUnit(best.score, state)}${margin(state)} after round ${best.round}${named}  ${sparkline(scores)}`,
+      best && `${withUnit(best.score, state)} after round ${best.round}${named}  ${sparkline(scores)}`,
     "Last verdict": oneLine(verdicts.at(-1) ?? ""),
   };
 }
@@ -54,7 +51,7 @@ export function scoreTotals(state: State): string {
   const { best, baseline, options } = state;
   return joined(
     "; ",
-    best && `best ${best.score}${margin(state)} after round ${best.round} (${direction(options)})`,
+    best && `best ${best.score} after round ${best.round} (${direction(options)})`,
     baseline?.score !== undefined && `baseline ${withUnit(baseline.score, state)}`,
   );
 }

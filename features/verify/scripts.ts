@@ -1,47 +1,135 @@
-// The scripts that the check's command names.
-import * as fs from "node:fs";
-import { relative } from "node:path";
-import { isFile, statOf } from "../../index.ts";
+// Finds the scripts that the check's command runs, by reading the command and never by running it.
+import { dirname, resolve } from "node:path";
+import { fromJson, isFile, statOf } from "../../index.ts";
 import { SCRIPT_NAME } from "../command/kinds.ts";
-import { expandPath, peek } from "../files.ts";
-import { splitWords } from "../text.ts";
+import { expandPath, isInside, peek, relativePath } from "../files.ts";
 import { LONGEST_FILE } from "./lists.ts";
 
-const SHELL_NAME = /(?:^|\/)(?:(?:ba|da|k|z)?sh|source|\.)$/;
+/** The search ends after this many paths, so that no script can hold the loop up. */
+const MOST_LOOKUPS = 2000;
+
+const SHELL = /(?:^|\/)(?:ba|da|k|z)?sh$/;
+/** Programs that run the script after them. To any other, such as a linter, a script is data. */
+const RUNNER =
+  /(?:^|\/)(?:(?:ba|da|k|z)?sh|node|tsx|ts-node|deno|bun|python[\d.]*|py|uv|ruby|perl|php|lua|pwsh|powershell|make|bats|pytest|mocha|jest|vitest|rspec)(?:\.exe)?$/;
+/** Words that may stand before the name of a program: keywords of the shell, and assignments. */
+const BEFORE_PROGRAM = /^(?:[!{]|if|then|elif|else|while|until|do|time|exec|env|command|\w+=[^]*)$/;
+const WORD_OR_SEPARATOR = /#.*|(?:"[^"\n]*"|'[^'\n]*'|[^\s"';&|()<>`])+|[\n;&|()`]/g;
+
+export interface Script {
+  path: string; // From the loop's folder.
+  text: string;
+  forShell: boolean;
+}
+
+/** Splits shell text into its simple commands, each a list of words. Those inside `sh -c "…"` and `"$(…)"` follow. */
+function simpleCommands(text: string): string[][] {
+  const commands: string[][] = [[]];
+  const nested: string[] = [];
+  for (const [token] of text.matchAll(WORD_OR_SEPARATOR)) {
+    const words = commands.at(-1) ?? [];
+    const word = token.replace(/"([^"]*)"|'([^']*)'/g, "$1$2");
+    if (/^[\n;&|()`#]/.test(token)) commands.push([]);
+    else if (word !== token && (/^-\w*c$/.test(words.at(-1) ?? "") || /\$\(|`/.test(word))) nested.push(word);
+    if (!/^[\n;&|()`#]/.test(token) && (words.length > 0 || !BEFORE_PROGRAM.test(word))) words.push(word);
+  }
+  return [...commands.filter((words) => words.length > 0), ...nested.flatMap(simpleCommands)];
+}
+
+/** One bounded search for scripts. */
+class ScriptSearch {
+  readonly found = new Map<string, Script>();
+  private readonly cwd: string;
+  private lookups = 0;
+
+  constructor(cwd: string) {
+    this.cwd = cwd;
+  }
+
+  /** Gives the scripts that the text runs and that are new to this search. Only the user's own text may lead out of the project. */
+  read(text: string, from: { user: boolean; folder?: string }): Script[] {
+    const known = this.found.size;
+    const folders = new Set([this.cwd, from.folder ?? this.cwd]);
+    const locate = (word: string, wanted: (path: string) => unknown): string | undefined =>
+      this.locate(word, folders, (path) => (from.user || isInside(this.cwd, path)) && wanted(path));
+    for (const words of simpleCommands(text)) {
+      const sources = SHELL.test(words[0] ?? "") || words[0] === "." || words[0] === "source";
+      let awaitsScript = true;
+      for (const [i, word] of words.entries()) {
+        const entersFolder = /^(?:cd|pushd|-C)$/.test(words[i - 1] ?? "");
+        const folder = entersFolder && locate(word, (path) => statOf(path)?.isDirectory());
+        if (folder) folders.add(folder);
+        // A program such as `timeout` runs an executable that follows it.
+        const mayRun = !word.startsWith("-") && (awaitsScript || word.includes("/"));
+        const path = mayRun && !RUNNER.test(word) && locate(word, isFile);
+        const runs = path && (awaitsScript || (statOf(path)?.mode ?? 0) & 0o100);
+        if (runs && this.add(path, sources && awaitsScript)) awaitsScript = false;
+        else if (RUNNER.test(word)) awaitsScript = true;
+        else if (i === 0 || word === "-m") awaitsScript = i === 0 && sources;
+      }
+    }
+    return [...this.found.values()].slice(known);
+  }
+
+  /** A variable at the start of a word, as in `$PWD/check.sh`, is taken for one of the folders. */
+  private locate(word: string, folders: Set<string>, wanted: (path: string) => unknown): string | undefined {
+    for (const folder of folders) {
+      if (this.lookups++ >= MOST_LOOKUPS) return undefined;
+      const path = expandPath(folder, word.replace(/^@|^\$.*?[\w)}]\/(?!.*\))/, ""));
+      if (wanted(path)) return path;
+    }
+    return undefined;
+  }
+
+  /** Says whether the file is a script. One that a shell is told to read is, whatever its name. */
+  private add(path: string, isReadByShell: boolean): boolean {
+    if (this.found.has(path)) return true;
+    const text = peek(path, "start", LONGEST_FILE).toString();
+    const forShell =
+      isReadByShell || /^\ufeff?#!.*\b(?:ba|da|k|z)?sh\b/.test(text) || /\.(?:ba|z)?sh$/.test(path);
+    if (text.includes("\0") || !(forShell || text.startsWith("#!") || SCRIPT_NAME.test(path))) return false;
+    this.found.set(path, { path: relativePath(this.cwd, path), text, forShell });
+    return true;
+  }
+}
+
+/** The scripts that the user's command itself runs. */
+export function namedScripts(command: string, cwd: string): Script[] {
+  return new ScriptSearch(cwd).read(command, { user: true });
+}
+
+function readManifest(cwd: string, name: string): string {
+  return isInside(cwd, name) ? peek(resolve(cwd, name), "start", LONGEST_FILE).toString() : "";
+}
+
+/** The scripts of package.json by name. A manifest of any other shape has none. */
+function packageScripts(cwd: string): [name: string, text: string][] {
+  const manifest = fromJson(readManifest(cwd, "package.json").trim()) as { scripts?: object } | null;
+  return Object.entries(manifest?.scripts ?? {}).filter(([, text]) => typeof text === "string");
+}
 
 /**
- * The scripts that a command names, however it starts them: each of its words is tried as a path, from
- * the project and from every folder that it names. What is neither called nor written like a script is data.
+ * All that the check runs through: its scripts, and the text of the command, of the shell scripts, of the Makefile
+ * and of the package's scripts. Behind the command itself only shell scripts count, since any other is the work.
  */
-export function namedScripts(
-  command: string,
-  cwd: string,
-): { path: string; text: string; forShell: boolean }[] {
-  const pieces = splitWords(command).flatMap((word) => [word, ...word.split(/[\s;&|()<>=`"']+/)]);
-  const words = pieces.filter((word, i) => word && !word.startsWith("-") && word !== pieces[i - 1]);
-  const paths = (word: string, from: string): string[] =>
-    /^[^*]*\*[^*]*$/.test(word)
-      ? fs.globSync(word, { cwd: from })
-      : [word, word.replace(/^(?:\$\S*?)?\//, "")];
-  const folders = new Set([cwd]);
-  const scripts = new Map<string, { text: string; forShell: boolean }>();
-  for (const [i, word] of words.entries()) {
-    const candidates = [...folders].flatMap((from) =>
-      paths(word, from).map((path) => expandPath(from, path)),
-    );
-    for (const path of candidates) {
-      if (statOf(path)?.isDirectory()) folders.add(path);
-      if (!isFile(path) || scripts.get(path)?.forShell) continue;
-      const text = peek(path, "start", LONGEST_FILE).toString();
-      const forShell =
-        /^\ufeff?#!.*\b(?:ba|da|k|z)?sh\b/.test(text) ||
-        /\.(?:ba|z)?sh$/.test(path) ||
-        SHELL_NAME.test(words[i - 1] ?? "");
-      if (!text.includes("\0") && (forShell || text.startsWith("#!") || SCRIPT_NAME.test(path)))
-        scripts.set(path, { text, forShell });
+export function traceCheck(command: string, cwd: string): { scripts: Script[]; text: string } {
+  const search = new ScriptSearch(cwd);
+  const [scripts, ofPackage] = [[] as Script[], packageScripts(cwd)];
+  const folderOfText = new Map([[command, cwd]]);
+  for (const [text, folder] of folderOfText) {
+    const user = text === command;
+    for (const script of search.read(text, { user, folder })) {
+      if (user || script.forShell) scripts.push(script);
+      if (script.forShell) folderOfText.set(script.text, dirname(resolve(cwd, script.path)));
+    }
+    const words = new Set(text.split(/[^\w:-]+/));
+    if (words.has("make")) folderOfText.set(readManifest(cwd, "Makefile"), cwd);
+    if (!["npm", "yarn", "pnpm", "bun"].some((manager) => words.has(manager))) continue;
+    for (const [name, script] of ofPackage) {
+      if (words.has(name) || words.has(name.replace(/^(?:pre|post)/, ""))) folderOfText.set(script, cwd);
     }
   }
-  return [...scripts].map(([path, script]) => ({ path: relative(cwd, path), ...script }));
+  return { scripts, text: [...folderOfText.keys()].join("\n") };
 }
 
 /** A shell misreads a script with CRLF line ends or a byte-order mark, and may even exit 0 on it. */

@@ -3,9 +3,12 @@ import { randomUUID } from "node:crypto";
 import { StringDecoder } from "node:string_decoder";
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { type Host, joined } from "../../index.ts";
+import { type Host, joined, oneLine, Refusal } from "../../index.ts";
 import { expandPath } from "../files.ts";
-import { writeDuration } from "../text.ts";
+import { singleQuoted, writeDuration } from "../text.ts";
+import { needsPipefail, PIPE_MARK, withPipefail } from "./pipes.ts";
+
+const PROBE_SECONDS = 30;
 
 /**
  * Runs a command in Pi's shell, and says how it ended. Pi would wait for as long as a daemon keeps
@@ -21,13 +24,13 @@ export async function runInShell(
   const { shellPath, shellCommandPrefix } = pi.getSettings();
   const shell = Pi.createLocalBashOperations({ shellPath: shellPath && expandPath(ctx.cwd, shellPath) });
   const [end, over, decoder] = [randomUUID(), new AbortController(), new StringDecoder()];
-  const watcher = `while kill -0 ${process.pid} && kill -0 $$; do sleep 0.2; done; kill -9 -- -$$; pkill -9 -s $$`;
-  const inner = joined("\n", shellCommandPrefix, command).replaceAll("'", "'\\''");
+  const watcher = `while kill -0 ${process.pid} && kill -0 $$; do sleep 0.2; done; kill -s KILL -- -$$; pkill -9 -s $$`;
+  const inner = singleQuoted(joined("\n", shellCommandPrefix, command));
   const script = joined(
     "\n",
     process.platform !== "win32" && `(set -m; (${watcher}) &) </dev/null >/dev/null 2>&1`,
     variables,
-    `{ "$0" -c '${inner}' 2>&1; printf '${end}%03d' $?; } 2>/dev/null | cat`,
+    `{ "$0" -c ${inner} 2>&1 9>&1; printf '${end}%03d' $?; } 2>/dev/null | cat`,
   );
   let [held, status] = ["", ""];
   const onData = (chunk: Buffer): void => {
@@ -51,4 +54,21 @@ export async function runInShell(
     );
   onText(held);
   return status || failure;
+}
+
+/** Refuses a check that Pi's shell could not run as the loop needs. It tries a command of its own, never the check. */
+export async function admitShell(host: Host, check: string, signal: AbortSignal): Promise<void> {
+  const piped = needsPipefail(check);
+  let output = "";
+  const status = await runInShell(host, "", piped ? withPipefail("(exit 3) | true") : "exit 3", {
+    onText: (text) => (output += text),
+    signal,
+    timeout: PROBE_SECONDS,
+  });
+  signal.throwIfAborted();
+  if (status === "exit 3" && (!piped || output.includes(PIPE_MARK))) return;
+  const what = piped ? "a check with a pipe, which needs pipefail" : "a check";
+  throw new Refusal(
+    `Pi's shell cannot run ${what}: ${oneLine(output) || oneLine(status)}\nInstall bash, or set shellPath to it in Pi's settings.json.`,
+  );
 }

@@ -36,7 +36,6 @@ export const VERIFY_FIELDS = {
   verdicts: Type.Array(Text), // The reviewer's last few.
   reviewedRound: Count, // The round of the latest.
   met: Flag, // Set as a round is judged, or by a passing check with no round.
-  spread: Real, // The most by which two readings of the same files have differed, if that is more than --noise.
   unchecked: Type.Enum(["", "round", "answer"]), // In which of these tools have run since the last check.
   checkIn: Count, // The calm in which a check last began, until the files have been looked at again.
 
@@ -58,7 +57,6 @@ export const VERIFY_FINDINGS = {
   dropped: Flag, // It is worse than the last.
   sameFailure: Flag, // The check fails as it did before the round.
   oldFailure: Flag, // It fails as it did a few rounds ago.
-  disturbed: Flag, // The user has changed files since the round began.
   mended: Flag, // It has turned the check green.
   doubted: Flag, // Its pass or claim leaves doubt.
   verdict: Text,
@@ -81,7 +79,6 @@ export const LASTING_RESULTS = [
   "scored",
   "best",
   "green",
-  "spread",
   "remeasure",
   "verdicts",
   "defining",
@@ -103,7 +100,6 @@ export const NO_RESULTS = {
   failures: [],
   failingFor: 0,
   flat: 0,
-  spread: 0,
   tests: null,
   testsAtStart: null,
 };

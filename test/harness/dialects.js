@@ -80,7 +80,7 @@ const anthropic = {
     ],
     maxTokens: max_tokens,
   }),
-  write(send) {
+  write(send, model) {
     let index = 0;
     const event = (type, fields) => send({ type, ...fields }, type);
     const block = (content_block, ...deltas) => {
@@ -88,7 +88,7 @@ const anthropic = {
       for (const delta of deltas) event("content_block_delta", { index, delta });
       event("content_block_stop", { index: index++ });
     };
-    event("message_start", { message: { id: `msg_${++calls}`, usage: {} } });
+    event("message_start", { message: { id: `msg_${++calls}`, model, usage: {} } });
     return {
       thinking: (thinking, signature) =>
         block(

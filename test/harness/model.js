@@ -93,8 +93,9 @@ const stub = (tokens) => ({ text: "I", finish: "length", usage: { completion_tok
 
 async function answer(request, reply, response, dialect) {
   response.writeHead(200, { "content-type": "text/event-stream" });
-  const out = dialect.write((data, event) =>
-    response.write(`${event ? `event: ${event}\n` : ""}data: ${JSON.stringify(data)}\n\n`),
+  const out = dialect.write(
+    (data, event) => response.write(`${event ? `event: ${event}\n` : ""}data: ${JSON.stringify(data)}\n\n`),
+    reply.model ?? request.model,
   );
   const stream = async (source, send) => {
     for (const chunk of typeof source === "string" ? [source] : (source ?? [])) {

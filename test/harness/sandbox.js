@@ -16,7 +16,7 @@ import { startModel } from "./model.js";
 export const ROOT = join(import.meta.dirname, "../..");
 export const PI = join(ROOT, "node_modules/.bin/pi");
 /** Set EXTENSION to run the end-to-end tests on another copy of the package, and see them fail. */
-const EXTENSION = process.env.EXTENSION ?? ROOT;
+export const EXTENSION = process.env.EXTENSION ?? ROOT;
 
 /** Every reply of a priced model costs 10 cents: 10 tokens at $10,000 a million. */
 const PRICE = { input: 0, output: 10_000, cacheRead: 0, cacheWrite: 0 };
@@ -47,6 +47,7 @@ export async function createSandbox(script, options = {}) {
     reasoning: options.reasoning,
     compat: options.compat,
     ...(id === "free" ? {} : { cost: PRICE }),
+    ...options.modelFields,
   }));
   const provider = { api: model.api, baseUrl: model.url, apiKey: "none", models };
   mkdirSync(project);
@@ -57,7 +58,7 @@ export async function createSandbox(script, options = {}) {
     "models.json": JSON.stringify({ providers: { scripted: provider } }),
     "settings.json": JSON.stringify({
       defaultProvider: "scripted",
-      defaultModel: "worker",
+      defaultModel: models[0].id,
       quietStartup: true,
       // A reply may be held for as long as a second Pi waits for a free core.
       httpIdleTimeoutMs: 3_600_000,

@@ -21,7 +21,7 @@ const EXACT_NAMES = {
 
 export async function makeBranch(loop: Loop, typed: string): Promise<void> {
   const { ctx, driver, display } = loop;
-  const { log, elsewhere } = await addressee(loop, "/loop-branch", { reads: true });
+  const { log, elsewhere } = addressee(loop, "/loop-branch", { reads: true });
   const { state } = log;
   const repository = await Repository.open(ctx).catch(() => undefined);
   const chain = repository && state.owner.session && new Chain(repository, chainOf(state));

@@ -31,14 +31,26 @@ sideBySide("the best", () => {
     "a round that changed no file sets no best": [
       onRun(2, "echo time: 80"),
       "--max 2",
-      ["true", "echo 79 > ms"],
-      ["80 -", "79 kept"],
+      ["true", "echo 90 > ms"],
+      ["80 -", "90 kept"],
     ],
-    "under --noise, the worse of two readings counts, and their spread is the margin": [
-      onRun(2, "echo time: 50"),
-      "--noise 2% --max 3",
-      ["echo 110 > ms", "echo 90 > ms", "echo 30 > ms"],
-      ["110 back", "90 back", "30 kept"],
+    "under --noise, one lucky reading sets no best": [
+      onRun(3, "echo time: 50"),
+      "--noise 2% --max 2",
+      ["echo 110 > ms", "echo 90 > ms"],
+      ["110 back", "90 kept"],
+    ],
+    "under --noise, one slow reading blocks no gain": [
+      onRun(4, "echo time: 220"),
+      "--noise 2% --max 2",
+      ["echo 90 > ms", "echo 80 > ms"],
+      ["90 kept", "80 kept"],
+    ],
+    "under --noise, one lucky reading is no baseline": [
+      onRun(1, "echo time: 50"),
+      "--noise 2% --max 1",
+      ["echo 90 > ms"],
+      ["90 kept"],
     ],
     "a re-check that is red by accident erases nothing": [
       onRun(3, "false"),
@@ -87,18 +99,13 @@ sideBySide("the best", () => {
   );
 
   scenario(
-    "two readings of the same files that differ by more than --noise are named once",
-    { files, script: doing("true", "true") },
+    "without --keep-best too, a round that changed nothing moves no figure",
+    { files, script: doing("true", "echo 90 > ms", "true") },
     async (box) => {
-      commitAll(box);
       const pi = await sharedPi(box);
-      await pi.type(loop("echo time: 1${LOOP_ROUND}0", "--noise 2% --max 2"));
-      await pi.notice(/--max limit/);
-      assert.match(
-        pi.notices.filter((text) => text.includes("same files")).join("\n"),
-        /^.* 100 and 110\. That spread of 10 .*--noise 2%.*$/,
-      );
-      await pi.notice(/best 100 \(spread 20\)/);
+      await pi.type(`/loop Work --minimize time --max 3 --check '${onRun(2, "echo time: 80")}'`);
+      await pi.notice(/best 90 after round 2/);
+      assert.doesNotMatch((await box.round(3)).text, /got worse|Best: 80/);
     },
   );
 

@@ -42,6 +42,9 @@ function signing(script) {
   };
 }
 
+/** Replies with thinking in each request. */
+const CLAUDES = [0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 6, 7, 4, 5];
+
 sideBySide("after the loop", () => {
   const work = rounds();
   const script = (request) =>
@@ -61,28 +64,38 @@ sideBySide("after the loop", () => {
     );
   }
 
-  scenario(
-    "signed thinking is left out where its history has changed, and only there",
-    { api: "anthropic-messages", reasoning: true, script: signing(script) },
-    async (box) => {
-      const pi = await sharedPi(box);
-      for (const [typed, requests] of [
-        ["/loop Work --max 2", 4],
-        ["Well?", 6],
-        ["And?", 8],
-        ["/loop --max 2", 12],
-        ["So?", 14],
-      ]) {
-        await pi.type(typed);
-        await box.request(requests);
-        await pi.idle();
-        while (pi.status) await pi.idle();
-      }
-      const kept = box.requests.map(({ body }) => body.messages.filter(thinkingIn).length);
-      assert.deepEqual(kept, [0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 6, 7, 4, 5]);
-      assert.doesNotMatch(JSON.stringify(box.entries()), /Invalid signature/);
-    },
-  );
+  const claude = signing(script);
+  for (const [who, options, expected] of [
+    ["Claude", { models: ["claude-x"], script: claude }, CLAUDES],
+    ["Claude behind an alias", { script: (request) => ({ ...claude(request), model: "claude-x" }) }, CLAUDES],
+    [
+      "no other model",
+      { script: (request) => ({ ...script(request), thinking: "Hmm.", signature: "any" }) },
+      Array.from({ length: 14 }, (_, i) => i),
+    ],
+  ])
+    scenario(
+      `thinking whose history has changed is left out for ${who}`,
+      { api: "anthropic-messages", reasoning: true, ...options },
+      async (box) => {
+        const pi = await sharedPi(box);
+        for (const [typed, requests] of [
+          ["/loop Work --max 2", 4],
+          ["Well?", 6],
+          ["And?", 8],
+          ["/loop --max 2", 12],
+          ["So?", 14],
+        ]) {
+          await pi.type(typed);
+          await box.request(requests);
+          await pi.idle();
+          while (pi.status) await pi.idle();
+        }
+        const kept = box.requests.map(({ body }) => body.messages.filter(thinkingIn).length);
+        assert.deepEqual(kept, expected);
+        assert.doesNotMatch(JSON.stringify(box.entries()), /Invalid signature/);
+      },
+    );
 });
 
 sideBySide("a reply that stops at the output limit", () => {

@@ -1,8 +1,6 @@
 // index.ts, copied alone.
-import { copyFileSync, mkdirSync, readdirSync, readFileSync, renameSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
-import { ROOT } from "../../harness/sandbox.js";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { lone } from "../../harness/lone.js";
 import {
   assert,
   compactions,
@@ -17,14 +15,6 @@ import {
   sideBySide,
   startPi,
 } from "../../harness/scenario.js";
-
-// Pi keeps what it has transpiled by the file's path, so that stays the same from run to run.
-const folder = join(tmpdir(), `pi-loop-lone-${process.getuid()}`);
-mkdirSync(folder, { recursive: true });
-copyFileSync(join(ROOT, "index.ts"), join(folder, `${process.pid}`));
-renameSync(join(folder, `${process.pid}`), join(folder, "loop.ts"));
-const LONE = ["-e", join(folder, "loop.ts")];
-const lone = (box) => ({ ...box, load: LONE, errors: (box.errors ??= []) });
 
 sideBySide("the lone file", () => {
   scenario(

@@ -64,24 +64,20 @@ sideBySide("a stop", () => {
     },
   );
 
-  scenario(
-    "finds such a loop without an address, and a reboot makes its pid another's",
-    { script },
-    async (box) => {
-      const pi = await startPi(box);
-      await pi.type("/loop Work");
-      await box.request(1);
-      const [file] = box.sessionFiles();
-      writeFileSync(file, readFileSync(file, "utf8").replace(/"boot":"[^"]*"/g, '"boot":"earlier"'));
-      const book = join(box.home, "sessions/pi-loop");
-      for (const name of readdirSync(book)) writeFileSync(join(book, name), "");
-      assert.match((await print(box, "/loop-off")).stderr, /whose Pi is down, is now off/);
-      await pi.kill();
-      await startPi(box, "--session", file);
-      await box.staysQuiet(2.5);
-      assert.equal(box.state(file).phase, "off");
-    },
-  );
+  scenario("finds such a loop after a reboot, which makes its pid another's", { script }, async (box) => {
+    const pi = await startPi(box);
+    await pi.type("/loop Work");
+    await box.request(1);
+    const [file] = box.sessionFiles();
+    const book = join(box.home, "sessions/pi-loop");
+    for (const path of [file, ...readdirSync(book).map((name) => join(book, name))])
+      writeFileSync(path, readFileSync(path, "utf8").replace(/"boot":"[^"]*"/g, '"boot":"earlier"'));
+    assert.match((await print(box, "/loop-off")).stderr, /whose Pi is down, is now off/);
+    await pi.kill();
+    await startPi(box, "--session", file);
+    await box.staysQuiet(2.5);
+    assert.equal(box.state(file).phase, "off");
+  });
 
   scenario("ends --prepare in another Pi", { script }, async (box) => {
     const run = await startPrint(box, "/loop Work --prepare");

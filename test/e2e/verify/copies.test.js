@@ -54,6 +54,19 @@ sideBySide("a model that writes its failed code again", () => {
   );
 
   scenario(
+    "is not one whose shell writes a file with the content that it had",
+    {
+      files: { code: "WRONG" },
+      script: rounds({ last: 3, act: (n) => bash(`cp code ../${n}; cp ../${n} code`) }),
+    },
+    async (box) => {
+      await (await sharedPi(box)).type(`/loop Work ${CHECK}`);
+      await box.round(4);
+      assert.deepEqual(compactions(box), []);
+    },
+  );
+
+  scenario(
     "is not one that never copies",
     { script: writing("WRONG 1", "WRONG 2", "WRONG 3") },
     async (box) => {

@@ -27,8 +27,12 @@ sideBySide("a pipe", () => {
   scenario("hides no failure, and turns no red check green", { files, script: rounds() }, async (box) => {
     const pi = await sharedPi(box);
     for (const [check, ends] of [
-      ["sh t.sh | tail -5", /fails \(exit 1\)/],
-      ["sh -c 'sh t.sh | cat'", /fails/],
+      ["sh t.sh | tail -5", /fails \(exit 1, as an earlier command of a pipe failed\)/],
+      ["(cd . && grep TODO t.sh | wc -l)", /fails \(exit 1, as an earlier/],
+      ["grep TODO t.sh | wc -l && true", /fails \(exit 1, as an earlier/],
+      ["true | sh t.sh", /fails \(exit 1\)/],
+      ["grep TODO t.sh | wc -l; exit 4", /fails \(exit 4\)/],
+      ["sh -c 'sh t.sh | cat'", /fails \(exit 1, as an earlier/],
       ["! sh t.sh | grep -q failed", /fails/],
       ["if sh t.sh | grep failed; then false; fi", /fails/],
       ["sh t.sh | grep failed && exit 1; true", /fails/],
@@ -42,6 +46,44 @@ sideBySide("a pipe", () => {
       assert.match(await pi.notice(/The loop is off/), ends, check);
     }
   });
+
+  scenario(
+    "that alone makes the check red is explained to both",
+    { files, script: rounds({ last: 0 }) },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type('/loop Work --check "grep TODO t.sh | wc -l"');
+      assert.match((await box.round(1)).instruction, /earlier command of a pipe.*set \+o pipefail[^]*> 0\n/);
+      await pi.notice(/earlier one failed.*set \+o pipefail/);
+    },
+  );
+
+  for (const [shell, text, check, answer] of [
+    [
+      "lacks pipefail",
+      `#!/bin/sh\ncase $2 in *pipefail*) echo Illegal option; exit 2;; esac\nexec bash "$@"`,
+      "true | true",
+      /cannot run a check with a pipe.*Illegal option/,
+    ],
+    [
+      "has another syntax",
+      "#!/bin/sh\necho Unsupported use of =; exit 127",
+      "true",
+      /cannot run a check: Unsupported/,
+    ],
+    ["is missing", undefined, "true", /cannot run a check: .*shell/],
+  ]) {
+    const options = {
+      files: text ? { shell: text } : {},
+      settings: { shellPath: "./shell" },
+      script: rounds(),
+    };
+    scenario(`is refused at the start if the shell ${shell}`, options, async (box) => {
+      const pi = await sharedPi(box);
+      assert.match(await pi.command(`/loop Work --check "${check}"`), answer);
+      assert.equal(pi.status, undefined);
+    });
+  }
 });
 
 sideBySide("a pass that leaves doubt", () => {

@@ -100,16 +100,16 @@ sideBySide("a failure that outlives an edit", () => {
   for (const options of ["", "--checkpoint"]) {
     scenario(
       `is not one after a write that changed nothing ${options}`,
-      { files: { code: "same\n" }, script: doing("echo same > code", "true") },
+      { files: { code: "same\n" }, script: rounds({ last: 2, act: () => write("code", "same\n") }) },
       async (box) => {
         commitAll(box);
         const pi = await sharedPi(box);
         await pi.type(`/loop Work --check "echo no; false" ${options}`);
+        assert.doesNotMatch((await box.round(2)).instruction, /just as it did|again/);
         assert.match(
-          (await box.round(2)).instruction,
-          /tools\.\n\nThe last round wrote code with the content that it already had\. The check fails with that content, so try another approach\.$/,
+          (await box.round(3)).instruction,
+          /tools\.\n\nThe last round only made the edits of an earlier one again, and changed no file\. The check fails with that content, so try another approach\.$/,
         );
-        assert.doesNotMatch((await box.round(3)).instruction, /already had/);
       },
     );
   }

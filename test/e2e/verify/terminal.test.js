@@ -23,13 +23,13 @@ sideBySide("the terminal UI", () => {
 
   scenario(
     "each check is a line that expands, stays out of the context, and is there on reopening",
-    { script: rounds() },
+    { script: rounds({ act: (n) => bash(`touch ${n}`) }) },
     async (box) => {
       let terminal = await startTerminal(box);
       await terminal.type(
         `/loop Work --max 2 --check 'echo detail $((LOOP_ROUND + 40)); echo SCORE: $LOOP_ROUND'`,
       );
-      const screen = await terminal.shows(/--max limit[^]*^ 2 +\d+s +\$0\.20 +✓ +2\* +0 +Did 2\./m);
+      const screen = await terminal.shows(/--max limit[^]*^ 2 +\d+s +\$0\.20 +✓ +2\* +1 +Did 2\./m);
       assert.match(screen, /∞ check ✓ exit 0 · score 2 \(\+1\)/);
       assert.doesNotMatch(screen, /detail 42/);
       assert.doesNotMatch(box.requests.at(-1).text, /∞ check/);

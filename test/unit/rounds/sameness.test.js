@@ -80,3 +80,8 @@ table("outputs are the same", ([a, b]) => gistOf(a) === gistOf(b), [
     ["/tmp/project/a.js", "/tmp/project/b.js"],
   ].map((pair) => [pair, false]),
 ]);
+
+table("a percentage", ([a, b]) => gistOf(a) === gistOf(b), [
+  [["Duration 231ms (transform 41%)", "Duration 198ms (transform 7.5%)"], true],
+  [["Coverage 41%\nDuration 231ms", "Coverage 47%\nDuration 198ms"], false],
+]);
