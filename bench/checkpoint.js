@@ -24,7 +24,7 @@ function createRepository(size) {
   return { ...box, git: commitAll(box) };
 }
 
-/** Medians in ms: git's commit, the checkpoint after a round, and that with the snapshot before the round. */
+/** Medians in ms: git's commit, the checkpoint after a round, that with the snapshot before the round, and what a shell call and an edit add. */
 export async function checkpointTimes(size) {
   const [plain, looped] = [createRepository(size), createRepository(size)];
   // Both read again every file that is very new.
@@ -38,20 +38,25 @@ export async function checkpointTimes(size) {
     store: { rounds: () => [] },
   });
   let state = { ...INITIAL, options: { checkpoint: true }, owner: { session: "bench" } };
-  const perform = async (name) => {
-    state = patched(state, await tree.perform(state, (files) => files[name]()));
+  const perform = async (name, file) => {
+    state = patched(state, await tree.perform(state, (files) => files[name](file)));
   };
-  const times = { git: [], after: [], both: [] };
+  const times = { git: [], after: [], both: [], call: [], edit: [] };
   for (let round = 0; round < ROUNDS; round++) {
-    state = { ...state, iteration: round, tree: null, found: {} };
+    state = { ...state, iteration: round, tree: null, outcome: null, found: {} };
     const before = await timed(() => perform("begin"));
-    // As in a tool call: changes at any other time would be the user's, and no round's.
-    await tree.during(async () => {
-      for (let i = 0; i < CHANGED; i++) {
-        for (const { project } of [plain, looped])
-          writeFileSync(pathOf(project, round * CHANGED + i), `Round ${round}\n`);
-      }
-    });
+    const beforeCall = await timed(() => perform("beforeCall"));
+    for (let i = 0; i < CHANGED; i++) {
+      for (const { project } of [plain, looped])
+        writeFileSync(pathOf(project, round * CHANGED + i), `Round ${round}\n`);
+    }
+    times.call.push(beforeCall + (await timed(() => perform("afterCalls"))));
+    const edited = pathOf(looped.project, round * CHANGED);
+    const beforeEdit = await timed(() => perform("beforeCall", edited));
+    for (const { project } of [plain, looped])
+      writeFileSync(pathOf(project, round * CHANGED), `Edit ${round}\n`);
+    times.edit.push(beforeEdit + (await timed(() => perform("afterCalls"))));
+    state = { ...state, outcome: {} };
     const command = "git add -A && git -c gc.auto=0 commit -qm Round";
     times.git.push(
       await timed(() => execFileSync("sh", ["-c", command], { cwd: plain.project, env: plain.env })),

@@ -8,6 +8,7 @@ import { checkpointTimes } from "./checkpoint.js";
 import { hostileTimes } from "./hostile.js";
 import { floodMemory, freshSizes, median, race, resume } from "./measure.js";
 import { nights } from "./night.js";
+import { startCost } from "./start.js";
 
 const GOAL = "Keep the notes in order";
 const SLOW = ["long", "goal", "fresh", "hostile"];
@@ -101,7 +102,7 @@ const PARTS = {
   },
   async checkpoint() {
     for (const size of [5000, 50_000]) {
-      const { git, after, both } = await checkpointTimes(size);
+      const { git, after, both, call, edit } = await checkpointTimes(size);
       const shown = (ms) => `${number(ms)} ms (${number(ms / git, 2)}×)`;
       row(
         `A checkpoint, ${number(size)} files`,
@@ -111,7 +112,20 @@ const PARTS = {
         size < 50_000 || after <= 3 * git,
       );
       row("The same with the snapshot before the round", "", shown(both), "", true);
+      const most = size === 50_000 ? 700 : 100;
+      row("Added to a shell call", "", `${number(call)} ms`, `≤ ${most} ms`, call <= most);
+      row("Added to an `edit` or `write`", "", `${number(edit)} ms`, "", true);
     }
+  },
+  async start() {
+    const { ms, megabytes } = await startCost(200_000);
+    row(
+      "Starting a plain loop among 200,000 files",
+      "",
+      `${number(ms)} ms, +${number(megabytes)} MB`,
+      "",
+      true,
+    );
   },
   async branch() {
     for (const [name, rounds, files] of [

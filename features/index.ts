@@ -17,8 +17,9 @@ import { startsAnew } from "./command/start.ts";
 import { hookInbox } from "./command/stop.ts";
 import { hookCost } from "./cost.ts";
 import { ENDINGS } from "./endings.ts";
+import { hookStretches } from "./git/stretches.ts";
 import { GIT_TASKS } from "./git/tasks.ts";
-import { hookWorkingTree, WorkingTree } from "./git/working-tree.ts";
+import { WorkingTree } from "./git/working-tree.ts";
 import { handoverStep } from "./handover.ts";
 import { hookHangs } from "./hangs.ts";
 import { Headless, hookHeadless } from "./headless.ts";
@@ -58,6 +59,7 @@ const ORDER = {
   // As soon as a run is over, before anything else can touch the files.
   afterRun: [
     "giveBack",
+    "admit",
     "noteIgnored",
     "recover",
     "capture",
@@ -65,6 +67,7 @@ const ORDER = {
     "guardAnswer",
     "noteStart",
     "gather",
+    "finalCheck",
     "listChanged",
   ],
   // For a round that is over, whatever comes after it. Then it is judged, and the loop ends or waits.
@@ -132,7 +135,7 @@ const HOOKS = [
   hookDefinition,
   hookUnchecked,
   hookCopies,
-  hookWorkingTree,
+  hookStretches,
   hookReviewer,
   hookAlarms,
   hookLog,

@@ -98,6 +98,14 @@ export class Tasks extends LoopPart {
     this.failing = undefined;
   }
 
+  /** Runs other work on the files when no task does. No task begins and the loop does not end meanwhile. */
+  async exclusively(work: () => Promise<void>): Promise<void> {
+    while (this.busy) await this.busy;
+    const done = work().finally(() => (this.busy = undefined));
+    this.busy = done.catch(() => {});
+    return done;
+  }
+
   /** Runs a task to its end, and stores what it found. */
   complete(name: string, task: Task, calm: number): Promise<void> {
     const { store, display, driver } = this.loop;

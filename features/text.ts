@@ -24,7 +24,7 @@ export function quote(value: string | number | boolean): string {
 /** Any text as one word of a POSIX shell. */
 export const singleQuoted = (text: string): string => `'${text.replaceAll("'", "'\\''")}'`;
 
-export const shellWord = (text: string): string => (/^[\w./@+-]+$/.test(text) ? text : singleQuoted(text));
+export const shellWord = (text: string): string => (/^[\w./:@+-]+$/.test(text) ? text : singleQuoted(text));
 
 /** Splits at spaces. A quote that opens a word keeps its spaces, as in Pi's prompt templates. */
 export function splitWords(text: string): string[] {

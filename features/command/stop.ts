@@ -35,6 +35,8 @@ export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
   if (!driver.on && store.state.phase === "running" && wish !== "pause") {
     store.update((state) => ({ ...state, stoppedWhileDown: true }));
   }
+  // Between two rounds a stop is at once, and waits for no check.
+  if (driver.on && !store.state.open) store.update((state) => ({ ...state, finalCheckDone: true }));
   own(loop, Tasks).clearFault();
   await turnOff(loop, wish);
 }

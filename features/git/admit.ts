@@ -5,6 +5,7 @@ import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { clip, LINE, Loop, type Options, Refusal } from "../../index.ts";
 import { checkpoints, type Given, guards } from "../command/options.ts";
+import { isInside, realPath, workingTreeOf } from "../files.ts";
 import { isRunning, otherLoops } from "../remote/addresses.ts";
 import { splitWords } from "../text.ts";
 import { fieldsOf, fromBytes, parentOf, records, UNCOVERED } from "./entries.ts";
@@ -12,6 +13,8 @@ import { lstatOf, piFiles, whyUncovered } from "./ignored.ts";
 import { Repository, runGit } from "./repository.ts";
 
 export async function admitGit({ ctx, display }: Loop, options: Options, given: Given): Promise<void> {
+  const rival = rivalLoop(ctx, options.prepare ? {} : options);
+  if (rival) throw new Refusal(rival);
   if (!checkpoints(options)) return;
   const repository = await Repository.open(ctx).catch((error: unknown) => {
     throw new Refusal(
@@ -24,17 +27,24 @@ export async function admitGit({ ctx, display }: Loop, options: Options, given: 
       throw new Refusal(`${cause} Run git init here, or leave out --keep-best and --protect.`);
     display.warn(cause);
   }
-  const rival = guards(options) && !options.prepare && rivalLoop(ctx);
-  if (rival) throw new Refusal(rival);
   if (given.protect && !options.prepare) await admitProtected(repository, splitWords(options.protect ?? ""));
 }
 
-/** Why a loop that undoes work cannot run here: another has done so since before this time. */
-export function rivalLoop(ctx: Pi.ExtensionContext, since = Infinity): string | undefined {
-  const rival = otherLoops(ctx).find((address) => isRunning(address) && address.owner.since < since);
+/**
+ * Why a loop with these options cannot run here: it or another loop of the working tree undoes work. Of two that have
+ * begun at once, the later gives way. A loop of the lone file looks for no other, so it always counts.
+ */
+export function rivalLoop(ctx: Pi.ExtensionContext, options: Options, since = Infinity): string | undefined {
+  const holds = (outer: string, inner: string): boolean =>
+    isInside(outer, workingTreeOf(realPath(inner)) ?? inner);
+  const rival = otherLoops(ctx).find((other) => {
+    const collides =
+      (guards(options) && holds(other.cwd, ctx.cwd)) || (other.guarded && holds(ctx.cwd, other.cwd));
+    return collides && (other.lone || other.owner.since < since) && isRunning(other);
+  });
   return (
     rival &&
-    `Another loop runs in this working tree (process ${rival.owner.pid}), and --keep-best or --protect would undo its work. Stop it, or give each loop a tree of its own: git worktree add ../other`
+    `Another loop runs in this working tree (process ${rival.owner.pid}). With --keep-best or --protect, one would undo the other's work. Stop it, or give each loop a tree of its own: git worktree add ../other`
   );
 }
 

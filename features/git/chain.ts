@@ -2,11 +2,14 @@
 import { joined, Loop, oneLine, type Part, type State } from "../../index.ts";
 import { bodyOf } from "../rounds/replies.ts";
 import { reportLine } from "../rounds/state.ts";
-import { type Snapshot, toBytes } from "./entries.ts";
+import { fromBytes, type Snapshot, toBytes } from "./entries.ts";
 import { gitBytes, LOOP_IDENTITY, Repository } from "./repository.ts";
 import { goesBack } from "./state.ts";
 
 export const SAVED_LATE = "Saved late";
+
+/** In a round's commit, this stands before each path in which an edit of the user's overlaps the round's. */
+export const WITH_USERS_EDIT = "With an edit of yours: ";
 
 export const ROLE_TRAILER = "Pi-Loop-Role";
 
@@ -75,6 +78,7 @@ export function roundMessage(state: State, report: string): string {
       : `Check: ${found.passed ? "passed" : "failed"} (${check?.status})`,
     found.score !== undefined && `Score: ${found.score}`,
     found.verdict && `Review: ${oneLine(found.verdict)}`,
+    ...Object.keys(state.overlaps).map((path) => WITH_USERS_EDIT + oneLine(fromBytes(path))),
     goesBack(state) ? "To be taken back" : fate,
   );
   const subject = reportLine(state) || "(no report)";

@@ -4,7 +4,7 @@ import { isOver, joined, oneLine } from "../../index.ts";
 import { announce } from "../report/notices.ts";
 import { patched } from "../rounds/state.ts";
 import { workIn } from "../rounds/work.ts";
-import { splitWords } from "../text.ts";
+import { shellWord } from "../text.ts";
 import { REMEASURE } from "../verify/state.ts";
 import type { Role } from "./chain.ts";
 import {
@@ -21,9 +21,11 @@ import {
   UNCOVERED,
 } from "./entries.ts";
 import { otherTraces } from "./lost.ts";
+import { headMark, usersMoves } from "./moves.ts";
 import { revert } from "./revert.ts";
 import { RoundFiles, stillHeld } from "./round-files.ts";
 import { chainOf, filesFound } from "./state.ts";
+import { UsersWork } from "./users-work.ts";
 
 /** Files that a notice names, before it gives the command that lists them all. */
 const NAMED_AS_UNDONE = 8;
@@ -47,32 +49,36 @@ export class GuardedFiles extends RoundFiles {
 
   /** What the check has written counts as the round's. */
   async recount(): Promise<void> {
-    const { start, end } = await this.update((change) => this.snapshots.authors.of(change), true);
+    const { start, end } = await this.update("round", true);
     await this.protect(start, end);
   }
 
-  /** Puts back what the model has done to protected paths in answer to a message. If it `goesOn`, takes another snapshot. */
-  async guardAnswer(goesOn: boolean): Promise<void> {
+  /** Before the tool calls with which the model answers a message. */
+  async beforeAnswer(): Promise<void> {
     const { snapshots, state } = this;
-    const [start] = state.tree ? await this.trees() : [];
-    const before =
-      state.beforeAnswer && snapshots.has(state.beforeAnswer) && (await snapshots.load(state.beforeAnswer));
-    let now =
-      start || before ? await snapshots.take((before || start) as Snapshot) : await snapshots.begin(state);
-    if (before) {
-      const changes = await this.protectedAmong(snapshots.changes(before, now));
-      const byAuthor = Map.groupBy(changes, (change) => snapshots.authors.of(change));
-      for (const change of byAuthor.get("both") ?? []) this.nameOverlap(change);
-      const models = byAuthor.get("model") ?? [];
-      if (models.length > 0) {
-        now = await this.putBack(before, models, "In answer to you, the model");
-        this.patch.answerPutBack = {
-          names: namesOf(models),
-          round: state.iteration + (state.open && !isOver(state.outcome) ? 0 : 1),
-        };
-      }
-    }
-    this.patch.beforeAnswer = goesOn ? now.name : "";
+    const now = state.tree ? await snapshots.take((await this.trees())[0]) : await snapshots.begin(state);
+    if (!state.tree) await this.noteEditsSinceLastRound(now);
+    Object.assign(this.patch, { beforeAnswer: now.name, answerMark: await headMark(this.repository) });
+  }
+
+  /** Puts back what those calls have done to protected paths. */
+  async guardAnswer(): Promise<void> {
+    const { snapshots, state, repository } = this;
+    if (!snapshots.has(state.beforeAnswer)) return;
+    const first = await snapshots.load(state.beforeAnswer);
+    const now = await snapshots.take(first);
+    const work = new UsersWork(repository, first.entries, now.entries);
+    await this.addMoves(work, (await usersMoves(repository, state.answerMark)).moves);
+    const entries = work.finish(first.entries);
+    const before = entries ? await snapshots.save(entries) : first;
+    const changes = await this.protectedAmong(snapshots.changes(before, now));
+    if (changes.length === 0) return;
+    const after = await this.putBack(before, changes, "In answer to you, the model");
+    await this.chain.add(after, "passing", "After protected paths were put back");
+    this.patch.answerPutBack = {
+      names: namesOf(changes),
+      round: state.iteration + (state.open && !isOver(state.outcome) ? 0 : 1),
+    };
   }
 
   /** Gives the files one side of the round. It is stored first that they may be in between. */
@@ -81,13 +87,24 @@ export class GuardedFiles extends RoundFiles {
     const [start, end] = await this.trees();
     store.update((state) => patched(state, { found: { aside: true } }));
     store.save();
-    const wanted = side === "start" ? start : end;
     const paths = new Set(this.snapshots.changes(start, end).map(({ path }) => path));
     const now = await this.snapshots.take(start);
+    const wanted = side === "start" ? start : await this.withUsersMoves(end, now);
     const changes = this.snapshots.changes(wanted, now).filter(({ path }) => paths.has(path));
     const subject = `Before ${this.round} was ${side === "start" ? "set aside" : "brought back"}`;
     await this.undo(start, now, changes, ["passing", subject]);
     if (side === "end") this.patch.found.aside = undefined;
+  }
+
+  /** The user may have pulled while the round's work was set aside. */
+  private async withUsersMoves(end: Snapshot, now: Snapshot): Promise<Pick<Snapshot, "entries">> {
+    const work = new UsersWork(this.repository, end.entries, now.entries);
+    const { moves } = await usersMoves(this.repository, this.state.headMark);
+    await this.addMoves(
+      work,
+      moves.filter(({ kind }) => kind === "checkout"),
+    );
+    return { entries: work.finish(end.entries) ?? end.entries };
   }
 
   async takeBack(): Promise<void> {
@@ -102,8 +119,7 @@ export class GuardedFiles extends RoundFiles {
     await this.chain.pin();
     // The round's own changes, so that a take-back which a crash has interrupted reports the same.
     const work = this.snapshots.changes(first, last).filter(isOfFile);
-    const stays = ({ path }: Change): boolean =>
-      this.conflicts.has(path) || !isSame(after.entries.get(path), start.entries.get(path));
+    const stays = ({ path }: Change): boolean => !isSame(after.entries.get(path), start.entries.get(path));
     const [left, undone] = [work.filter(stays), work.filter((change) => !stays(change))];
     if (left.some(({ from, to }) => (to ?? from)?.gap === UNCOVERED.repository))
       Object.assign(this.patch, REMEASURE);
@@ -118,11 +134,6 @@ export class GuardedFiles extends RoundFiles {
     });
     if (undone.length > 0)
       await this.reportTakeBack(undone, { after, saved: this.state.found.commit ?? saved });
-  }
-
-  private protectedAmong(changes: Change[]): Promise<Change[]> {
-    const { protect } = this.state.options;
-    return this.repository.matching(protect ? changes : [], ["--", ...splitWords(protect ?? "")]);
   }
 
   private async protect(start: Snapshot, end: Snapshot): Promise<Snapshot> {
@@ -178,10 +189,12 @@ export class GuardedFiles extends RoundFiles {
   /** Finds which of the undone versions HEAD or the index has taken up. Gives the index as the round began. */
   private async findHeld(undone: Change[], after: Snapshot): Promise<Entries | undefined> {
     const [before, now] = [await this.snapshots.heldAtStart(), await this.held()];
+    const { brought = {} } = await this.snapshots.originOf();
     const versions = undone.flatMap(({ path }) =>
-      now.flatMap((files, i) =>
-        files.get(path)?.id === before[i]?.get(path)?.id ? [] : [[path, files.get(path)?.id ?? ""]],
-      ),
+      now.flatMap((files, i) => {
+        const id = files.get(path)?.id ?? "";
+        return id === (before[i]?.get(path)?.id ?? "") || id === brought[path] ? [] : [[path, id]];
+      }),
     );
     const added = stillHeld(Object.fromEntries(versions), now, after);
     this.patch.strays = stillHeld({ ...this.state.strays, ...added }, now, after);
@@ -189,7 +202,7 @@ export class GuardedFiles extends RoundFiles {
     return before[1];
   }
 
-  /** Names the files, and says how to get one back. One that no call has named is the likeliest to be missed. */
+  /** Names the files, and says how to get one back. Those that were there before come first, and of each kind those that no call has named. */
   private wayBack(undone: Change[], { after, saved }: Undone): string {
     const [round] = this.loop.store.rounds(1);
     const calls = round ? workIn(round).calls : [];
@@ -203,7 +216,8 @@ export class GuardedFiles extends RoundFiles {
           .split(" ")
           .every((word) => words.has(word)),
       );
-    const paths = undone.map(({ path }) => fromBytes(path)).toSorted((a, b) => isNamed(a) - isNamed(b));
+    const rank = ({ path, from }: Change): number => (from ? 0 : 2) + isNamed(fromBytes(path));
+    const paths = undone.toSorted((a, b) => rank(a) - rank(b)).map(({ path }) => fromBytes(path));
     const names = paths
       .slice(0, NAMED_AS_UNDONE)
       .map((path) => oneLine(path))
@@ -213,7 +227,23 @@ export class GuardedFiles extends RoundFiles {
       more > 0
         ? ` and ${more} more. To list all:\n  git diff-tree -r --name-only ${source} ${after.tree.slice(0, 10)}\n`
         : ". ";
-    return `${names}${rest}To get a file back:\n  git restore --source=${source} :/FILE`;
+    return joined(
+      "\n",
+      `${names}${rest}To get a file back:\n  git restore --source=${source} :/FILE`,
+      ...this.overlapLines(undone),
+    );
+  }
+
+  /** Says which edits of the user's have gone back with the round's, and how to get them. Each is said once. */
+  private overlapLines(undone: Change[]): string[] {
+    const all = Object.entries(this.patch.overlaps ?? this.state.overlaps);
+    const gone = all.filter(([path]) => undone.some((change) => change.path === path));
+    this.patch.overlaps = Object.fromEntries(all.filter((overlap) => !gone.includes(overlap)));
+    return [...Map.groupBy(gone, ([, commit]) => commit)].map(([commit, overlaps]) => {
+      const paths = overlaps.map(([path]) => fromBytes(path));
+      const restore = `git restore --source=${commit.slice(0, 10)} ${paths.length > 1 ? ":/FILE" : shellWord(`:/${paths[0]}`)}`;
+      return `An edit of yours in ${paths.map((path) => oneLine(path)).join(", ")} overlapped the round's, and went back with it. To get your version:\n  ${restore}`;
+    });
   }
 
   /** Tells the user what a take-back has changed, and what it has left in HEAD and the index. */

@@ -14,6 +14,8 @@ export const LARGEST_UNTRACKED = 50_000_000;
 export const HALF_WRITTEN = ".pi-loop-restoring";
 export const REBUILT = /^(?:node_modules|__pycache__)$/;
 
+export type Author = "round" | "user";
+
 /** What stays fixed for a round, whatever the round does to .gitignore or to git. */
 export interface Origin {
   since: number;
@@ -23,6 +25,8 @@ export interface Origin {
   branch?: string; // Missing, like the next, in a round that an older release began.
   ignored?: Identity[]; // Files, and folders with a slash.
   within?: Identity[]; // The first of what those folders hold.
+  deletedBy?: Record<string, Author>; // Those of both lists that have gone since.
+  brought?: Record<string, string>; // The blob of each path that the user's moves of HEAD have brought since.
 }
 
 export type Identity = [path: string, inode?: number, modified?: number];

@@ -2,18 +2,30 @@
 import { posix } from "node:path";
 import { listed } from "../text.ts";
 import { type Change, fromBytes, isFolder, type Snapshot } from "./entries.ts";
-import { identityOf, ignoredNow, lstatOf, movedIgnored, REBUILT } from "./ignored.ts";
+import { type Author, identityOf, ignoredNow, lstatOf, movedIgnored, REBUILT } from "./ignored.ts";
 import { Snapshots } from "./snapshots.ts";
+
+/** Notes who has deleted the ignored files that have gone since the last snapshot. */
+export async function noteDeletions(snapshots: Snapshots, author: Author): Promise<void> {
+  const { ignored = [], within = [], deletedBy = {} } = await snapshots.originOf();
+  const gone = [...ignored, ...within].filter(
+    ([path]) => !Object.hasOwn(deletedBy, path) && !lstatOf(snapshots.repository.at(path)),
+  );
+  if (gone.length === 0) return;
+  await snapshots.amendOrigin({
+    deletedBy: { ...deletedBy, ...Object.fromEntries(gone.map(([path]) => [path, author])) },
+  });
+}
 
 /** The ignored files that the model has deleted since the round began. One that it has only moved keeps its inode and time. */
 export async function lostFiles(snapshots: Snapshots, end: Snapshot): Promise<string[]> {
-  const { repository, authors } = snapshots;
+  const { repository } = snapshots;
   const origin = await snapshots.originOf();
   const gone = [...(origin.ignored ?? []), ...(origin.within ?? [])].filter(
     ([path]) =>
       !lstatOf(repository.at(path)) &&
       !REBUILT.test(posix.basename(path)) &&
-      authors.of({ path: path.replace(/\/$/, "") }) !== "user",
+      origin.deletedBy?.[path] === "round",
   );
   if (gone.length === 0) return [];
   const now = await ignoredNow(repository, origin.rules);

@@ -48,7 +48,7 @@ export async function gitBytes(args: string[], { cwd, env, input = "" }: GitCall
   const encodings = ["i18n.commitEncoding=UTF-8", "i18n.logOutputEncoding=UTF-8"];
   const config = [`core.hooksPath=${NO_HOOKS}`, ...off.map((name) => `core.${name}=false`), ...encodings];
   const inherited = Object.entries(process.env).filter(
-    ([name]) => !/^GIT_(?:\w+_PATHSPECS|INDEX_FILE)$/.test(name),
+    ([name]) => !/^GIT_(?:\w+_PATHSPECS|INDEX_FILE|TRACE2)$/.test(name),
   );
   const child = spawn("git", [...config.flatMap((setting) => ["-c", setting]), ...args], {
     cwd,
@@ -245,17 +245,29 @@ export class Repository {
     return changes.filter(({ path }) => matched.has(indexed(path)));
   }
 
-  /** `ours` without what led from `theirs` to `base`, if the two changes do not meet. */
-  merge(ours: Entry, base: Entry, theirs: Entry): Promise<string | undefined> {
+  /** The blob that git's filters and its conversion of line ends make of a file's bytes. */
+  async filtered(path: string, { id }: Entry): Promise<string> {
+    const input = await this.bytes(["cat-file", "blob", id]);
+    return this.line(["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"], { input });
+  }
+
+  /** Merges the blobs `ours`, `base` and `theirs`. Where hunks overlap, `winner` decides. Binary files give nothing. */
+  merge(
+    ids: string[],
+    winner: "--ours" | "--theirs",
+  ): Promise<{ id: string; overlapped: boolean } | undefined> {
     return this.withScratch(async (folder) => {
       fs.mkdirSync(folder);
       const files: string[] = [];
-      for await (const [, content] of this.contents([ours, base, theirs])) {
+      for await (const [, content] of this.contents(ids.map((id) => ({ id, mode: 0 })))) {
         files.push(join(folder, `${files.length}`));
         fs.writeFileSync(files.at(-1) ?? "", content);
       }
-      const result = await this.bytes(["merge-file", "-p", ...files]).catch(() => undefined);
-      return result && this.store(result);
+      const attempt = (...options: string[]): Promise<Buffer | undefined> =>
+        this.bytes(["merge-file", "-p", ...options, ...files]).catch(() => undefined);
+      const clean = await attempt();
+      const result = clean ?? (await attempt(winner));
+      return result && { id: await this.store(result), overlapped: !clean };
     });
   }
 }

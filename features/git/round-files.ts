@@ -1,32 +1,32 @@
 // Takes the snapshots of the open round, tells its changes from the user's, and commits it.
+import { join } from "node:path";
 import { isOver, Loop, type State } from "../../index.ts";
 import { guards } from "../command/options.ts";
+import { realPath, relativePath } from "../files.ts";
 import { announce } from "../report/notices.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
 import { reportOf } from "../rounds/work.ts";
-import { listed } from "../text.ts";
+import { splitWords } from "../text.ts";
 import { REMEASURE } from "../verify/state.ts";
 import { rivalLoop } from "./admit.ts";
-import type { Author } from "./authors.ts";
 import { Chain, roundMessage } from "./chain.ts";
+import { closeEdits, openEdit, withEdits } from "./edits.ts";
 import {
   type Change,
   differences,
-  dropOrphans,
   type Entries,
-  type Entry,
   fromBytes,
-  isBlob,
-  isLink,
-  isOfFile,
   isSame,
   type Snapshot,
   UNCOVERED,
 } from "./entries.ts";
-import { lostFiles } from "./lost.ts";
+import type { Author } from "./ignored.ts";
+import { lostFiles, noteDeletions } from "./lost.ts";
+import { headMark, type Move, usersMoves } from "./moves.ts";
 import { Repository } from "./repository.ts";
 import { Snapshots } from "./snapshots.ts";
-import { chainOf, goesBack, REMEMBERED_PATHS } from "./state.ts";
+import { chainOf, goesBack, REMEMBERED_PATHS, takenForUsers } from "./state.ts";
+import { UsersWork } from "./users-work.ts";
 import { lostText, uncoveredLine } from "./words.ts";
 
 /** One task's work on the open round's files. `patch` gathers what it finds. */
@@ -38,7 +38,6 @@ export class RoundFiles {
   protected readonly repository: Repository;
   protected readonly chain: Chain;
   protected readonly round: string;
-  /** Paths in which the user's edit and the round's cannot be told apart. */
   protected readonly conflicts = new Set<string>();
 
   constructor(loop: Loop, state: State, snapshots: Snapshots) {
@@ -52,9 +51,7 @@ export class RoundFiles {
 
   /** Only as a process takes the loop over can a missing chain mean a fresh checkout. Later it is a fault. */
   async recover(): Promise<void> {
-    const { tree, firstCommit, iteration, open, outcome, options, owner } = this.state;
-    const rival = guards(options) && rivalLoop(this.loop.ctx, owner.since);
-    if (rival) throw new Error(rival);
+    const { tree, firstCommit, iteration, open, outcome } = this.state;
     const tip = await this.chain.tip();
     const held = tree && (tree.start.includes("-") ? this.snapshots.has(tree.start) : tip);
     if (!tip) Object.assign(this.patch, { firstCommit: "", bestCommit: "" });
@@ -79,13 +76,27 @@ export class RoundFiles {
 
   async begin(): Promise<void> {
     const { options, open, tree, outcome, iteration, best, firstCommit, bestCommit, unsaved } = this.state;
+    const rival = guards(options) && rivalLoop(this.loop.ctx, options, this.state.owner.since);
+    if (rival) throw new Error(rival);
     const retried = open && tree && (await this.resume(false));
     const start = retried ? retried.start : await this.snapshots.begin(this.state);
     // A round that is to be taken up again stays closed until its instruction goes out.
-    if (!retried) this.patch.tree = outcome ? { start: start.name, end: start.name } : { start: start.name };
+    if (!retried) {
+      const snapshots = outcome ? { start: start.name, end: start.name } : { start: start.name };
+      Object.assign(this.patch, {
+        tree: snapshots,
+        betweenCalls: true,
+        edits: {},
+        overlaps: {},
+        headMark: await headMark(this.repository),
+      });
+      await this.noteEditsSinceLastRound(start);
+    }
     if (unsaved && unsaved <= iteration) await this.chain.addLate(start, unsaved);
-    const head = retried ? this.state.head : (await this.snapshots.originOf()).head || "none";
-    const moved = this.state.head && this.state.head !== head && !unsaved;
+    const head = retried
+      ? (this.patch.head ?? this.state.head)
+      : (await this.snapshots.originOf()).head || "none";
+    const moved = !retried && this.state.head && this.state.head !== head && !unsaved;
     const commit = await this.chain.add(start, "files", `Before ${this.round}`, moved ? head : undefined);
     const isBest = options["keep-best"] || (!open && best?.round === iteration && !bestCommit);
     Object.assign(this.patch, {
@@ -98,21 +109,39 @@ export class RoundFiles {
     this.loop.display.warnOnce("git");
   }
 
-  /** After the round's run. What has changed while no tool was at work is the user's. */
+  /** Before a tool call of the round. `file` is all that the call can change, where that is known. */
+  async beforeCall(file?: string): Promise<void> {
+    const [, last] = await this.trees();
+    const edits = file && (await openEdit(this.repository, last.entries, this.state.edits, file));
+    if (edits) this.patch.edits = edits;
+    else {
+      await this.update("user", true);
+      this.patch.betweenCalls = false;
+    }
+  }
+
+  /** After a stretch of such calls. */
+  async afterCalls(): Promise<void> {
+    const { betweenCalls, edits } = this.state;
+    if (betweenCalls)
+      this.patch.edits = await closeEdits(this.repository, (await this.trees())[1].entries, edits);
+    else await this.update("round", true);
+  }
+
+  /** After the round's run. A stretch that a crash or a failure has left open is the round's. */
   async capture(): Promise<void> {
     const { snapshots } = this;
-    const { end } = await this.update((change) => snapshots.authors.of(change), true);
+    const { end } = await this.update(this.state.betweenCalls ? "user" : "round", true);
     const lost = (await lostFiles(snapshots, end)).filter((path) => !this.state.lost.includes(path));
     if (lost.length > 0) {
       announce(this.loop, `Round ${this.state.iteration} has deleted ${lostText(lost)}`, "warning");
       this.patch.lost = [...this.state.lost, ...lost].slice(0, REMEMBERED_PATHS);
     }
-    this.patch.found.left = listed([...this.conflicts].map(fromBytes)) || undefined;
   }
 
   /** All that has changed since the round's last snapshot is the user's. */
   resume(affectsBest: boolean): Promise<{ start: Snapshot; end: Snapshot }> {
-    return this.update(() => "user", affectsBest);
+    return this.update("user", affectsBest);
   }
 
   /** The parent of a round's commit always holds the files as that round began. */
@@ -137,8 +166,9 @@ export class RoundFiles {
   }
 
   protected async keep(start: Snapshot, end: Snapshot): Promise<void> {
-    if (end.tree !== start.tree) await this.chain.pin(end);
-    this.patch.tree = { start: start.name, end: end.name };
+    const pinned = this.state.tree?.end ?? this.state.tree?.last;
+    if (end.tree !== start.tree && end.name !== pinned) await this.chain.pin(end);
+    this.patch.tree = { start: start.name, [this.state.outcome ? "end" : "last"]: end.name };
     this.nameUncovered(start, end);
   }
 
@@ -160,57 +190,91 @@ export class RoundFiles {
     announce(this.loop, news.map(uncoveredLine).join("\n"), "warning");
   }
 
-  protected nameOverlap({ path }: Change): void {
-    this.conflicts.add(path);
-    this.name({ [path]: `both you and ${this.round} have edited it, so that round's change stays in it` });
+  protected protectedAmong(changes: Change[]): Promise<Change[]> {
+    const { protect } = this.state.options;
+    return this.repository.matching(protect ? changes : [], ["--", ...splitWords(protect ?? "")]);
   }
 
-  /** Takes a snapshot, and moves the user's changes into the round's start, where nothing undoes them. */
-  protected async update(
-    authorOf: (change: Change) => Author | "both",
-    affectsBest: boolean,
-  ): Promise<{ start: Snapshot; end: Snapshot }> {
-    const { snapshots } = this;
+  /** Takes a snapshot. What differs from the last is the work of `author`, except what the user's moves of HEAD bring. */
+  protected async update(author: Author, affectsBest: boolean): Promise<{ start: Snapshot; end: Snapshot }> {
+    const { snapshots, repository, state } = this;
     const [first, last] = await this.trees();
     const end = await snapshots.take(first);
-    const users = snapshots
-      .changes(last, end)
-      .map((change) => [change, authorOf(change)] as const)
-      .filter(([, author]) => author !== "model");
-    const start = users.length > 0 ? await this.startWith(users, first, end) : first;
-    if (start !== first) await this.chain.add(start, "files", `Before ${this.round}`);
-    if (start.tree !== first.tree && affectsBest && this.state.options["keep-best"])
+    await noteDeletions(snapshots, author);
+    const { moves, mark } = await usersMoves(repository, state.headMark);
+    Object.assign(this.patch, { betweenCalls: true, edits: {}, headMark: mark });
+    let start = first;
+    if (
+      moves.length > 0 ||
+      (author === "user" && (end.name !== last.name || Object.keys(state.edits).length > 0))
+    ) {
+      const work = new UsersWork(repository, first.entries, end.entries);
+      const before = author === "user" ? withEdits(last.entries, state.edits, end.entries) : undefined;
+      await this.addMoves(work, moves, before);
+      if (before) await work.addEdits(snapshots.changes({ entries: before }, end));
+      await this.noteOverlaps(work, end);
+      start = await this.startWith(work, first, moves.at(-1)?.to);
+    }
+    if (start.tree !== first.tree && affectsBest && state.options["keep-best"])
       Object.assign(this.patch, REMEASURE);
     await this.keep(start, end);
     return { start, end };
   }
 
-  private async startWith(
-    users: (readonly [Change, Author | "both"])[],
-    first: Snapshot,
-    end: Snapshot,
-  ): Promise<Snapshot> {
-    const entries = new Map(first.entries);
-    for (const [change, author] of users) {
-      if (author === "both" && isOfFile(change)) this.nameOverlap(change);
-      const entry =
-        author === "both" ? change.to : await this.withoutRound(change, first.entries.get(change.path));
-      if (entry) entries.set(change.path, entry);
-      else entries.delete(change.path);
+  /** No commit lifts --protect: it may hold what the model has just done. */
+  protected async addMoves(work: UsersWork, moves: Move[], before?: Entries): Promise<void> {
+    const { repository, snapshots } = this;
+    for (const move of moves) {
+      const changes = differences(await repository.files(move.from), await repository.files(move.to));
+      const guarded = new Set(move.kind === "commit" ? await this.protectedAmong(changes) : []);
+      await work.addMove(
+        move,
+        changes.filter((change) => !guarded.has(change)),
+        before,
+      );
     }
-    dropOrphans(entries, end.entries);
-    return differences(first.entries, entries).length > 0 ? this.snapshots.save(entries) : first;
+    if (moves.length === 0) return;
+    const brought = { ...(await snapshots.originOf()).brought, ...work.brought };
+    await snapshots.amendOrigin({ brought, branch: await repository.line(["branch", "--show-current"]) });
   }
 
-  /** What a path would hold with the user's change and without the round's. */
-  private async withoutRound(change: Change, first?: Entry): Promise<Entry | undefined> {
-    const { from, to } = change;
-    if (isSame(first, from) || isSame(first, to) || !to?.id) return to;
-    const mergeable = isBlob(to) && isBlob(from) && isBlob(first) && ![to, from, first].some(isLink);
-    const id = mergeable && (await this.repository.merge(to, from, first));
-    if (id) return { id, mode: to.mode === from.mode ? first.mode : to.mode };
-    this.nameOverlap(change);
-    return to;
+  /** Makes the merge the round's start. `movedTo` is where the user has put HEAD. */
+  protected async startWith(work: UsersWork, first: Snapshot, movedTo?: string): Promise<Snapshot> {
+    const entries = work.finish(first.entries);
+    const start = entries ? await this.snapshots.save(entries) : first;
+    if (entries || movedTo) await this.chain.add(start, "files", `Before ${this.round}`, movedTo);
+    if (movedTo) this.patch.head = movedTo;
+    if (entries) await this.noteProtected(this.snapshots.changes(first, start));
+    return start;
+  }
+
+  /** A later call may overwrite an edit that overlaps, so it goes into the chain at once. */
+  private async noteOverlaps({ overlaps, start }: UsersWork, end: Snapshot): Promise<void> {
+    const commit =
+      overlaps.length > 0 ? await this.chain.add(end, "put-back", `Your edit during ${this.round}`) : "";
+    const remaining = Object.entries(this.state.overlaps).filter(
+      ([path]) => !isSame(start.get(path), end.entries.get(path)),
+    );
+    this.patch.overlaps = Object.fromEntries([...remaining, ...overlaps.map((path) => [path, commit])]);
+  }
+
+  protected async noteEditsSinceLastRound(start: Snapshot): Promise<void> {
+    const { options, firstCommit } = this.state;
+    const tip = options.protect && firstCommit ? await this.chain.tip() : undefined;
+    if (!tip || tip.tree === start.tree) return;
+    const changes = differences(
+      await this.repository.files(tip.tree),
+      await this.repository.files(start.tree),
+    );
+    await this.noteProtected(changes.filter(({ path }) => path !== this.repository.progress));
+  }
+
+  private async noteProtected(changes: Change[]): Promise<void> {
+    const { root, ctx } = this.repository;
+    const paths = (await this.protectedAmong(changes)).map(({ path }) =>
+      relativePath(realPath(ctx.cwd), join(root, fromBytes(path))),
+    );
+    Object.assign(this.patch, takenForUsers({ ...this.state, ...this.patch }, paths));
   }
 
   /** Another repository is named once it has changed; any other path at once. */

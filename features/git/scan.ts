@@ -30,6 +30,7 @@ import { Repository, runGit } from "./repository.ts";
 /** A file this new may be written again within one tick of a coarse clock, so its times prove nothing. */
 export const RACY_MS = 2000;
 export const FILES_PER_TICK = 2000;
+const FILES_PER_READ = 500;
 
 /** A file as it was when it was last hashed. */
 export interface Hashed {
@@ -51,6 +52,7 @@ export class Scan {
   private readonly isPrivate: (path: string) => boolean;
   private readonly began = Date.now();
   private readonly folders = new Map([["", true]]);
+  private readonly touched = new Set<string>();
   private readonly fresh: string[] = [];
   private readonly names = new Map<string, Set<string>>();
   private tracked: string[] = [];
@@ -74,6 +76,7 @@ export class Scan {
     const [listed, indexed] = await Promise.all([
       repository.run(["ls-files", "-zo", "-X", rules], { index: repository.own("none") }),
       repository.run(["ls-files", "-z"]),
+      this.findTouched(),
     ]);
     const paths = new Set(fieldsOf(listed));
     this.tracked = fieldsOf(indexed);
@@ -96,6 +99,17 @@ export class Scan {
     return this;
   }
 
+  /** Finds which known files have to be read again. It runs while git lists the paths. */
+  private async findTouched(): Promise<void> {
+    let count = 0;
+    for (const [path, known] of this.known) {
+      // Git can write only as fast as this process reads.
+      if (++count % FILES_PER_READ === 0) await nextTick();
+      const stat = lstatOf(this.repository.at(path));
+      if (known.racy || typeof stat !== "object" || !isUntouched(known.stat, stat)) this.touched.add(path);
+    }
+  }
+
   /** Whether a path is a folder that is not reached through a link. */
   private addFolder(path: string): boolean {
     const known = this.folders.get(path);
@@ -108,15 +122,16 @@ export class Scan {
   }
 
   private add(path: string): void {
+    if (!this.addFolder(parentOf(path))) return;
+    const known = this.known.get(path);
+    if (known && !this.touched.has(path)) return this.keep(path, known);
     const file = this.repository.at(path);
-    const stat = this.addFolder(parentOf(path)) && lstatOf(file);
+    const stat = lstatOf(file);
     if (!stat) return;
     if (stat === "unreadable")
       return void this.entries.set(path, { mode: 0, id: stat, gap: UNCOVERED.unreadable });
     if (stat.isDirectory()) return void this.addFolder(path);
     if (isOwnOutput(stat)) return void this.outputs.push(path);
-    const known = this.known.get(path);
-    if (known && !known.racy && isUntouched(known.stat, stat)) return this.keep(path, known);
     const source = this.sourceOf(stat);
     const foreign = source !== undefined;
     const gap =

@@ -5,7 +5,6 @@ import { join } from "node:path";
 import { isFile, type State } from "../../index.ts";
 import { readJson } from "../files.ts";
 import { adoptBareTree, originOfOlderRound } from "../older.ts";
-import { Authors } from "./authors.ts";
 import {
   type Change,
   differences,
@@ -17,16 +16,13 @@ import {
   type Snapshot,
 } from "./entries.ts";
 import { type Origin, originNow } from "./ignored.ts";
+import { TRACE_FOLDER } from "./moves.ts";
 import { Repository } from "./repository.ts";
 import { type Hashed, Scan } from "./scan.ts";
 
 /** Owns the snapshots of the open round, in memory and on disk. */
 export class Snapshots {
   readonly repository: Repository;
-  readonly authors: Authors;
-  /** A snapshot of the files that `authors` has yet to start from, and when its scan began. */
-  private latest?: Snapshot;
-  private scannedAt = 0;
   private compared?: { before: Entries; after: Entries; changes: Change[] };
   private outputs: string[] = [];
   private origin?: Origin;
@@ -37,7 +33,6 @@ export class Snapshots {
 
   constructor(repository: Repository) {
     this.repository = repository;
-    this.authors = new Authors(repository);
   }
 
   /** The first snapshot of a round. It fixes what is ignored, and notes what HEAD and the index hold. */
@@ -49,14 +44,14 @@ export class Snapshots {
     origin.inodes = Array.from(this.hashed.values(), ({ stat }) => stat.ino);
     this.recent.clear();
     for (const name of fs.readdirSync(repository.folder))
-      if (name !== "index") fs.rmSync(repository.own(name));
+      if (name !== "index" && name !== TRACE_FOLDER) fs.rmSync(repository.own(name));
     fs.writeFileSync(repository.own("origin"), JSON.stringify(origin));
     repository.copyIndex(repository.own("staged"));
-    return (this.latest = await this.save(entries));
+    return this.save(entries);
   }
 
   async take(start: Snapshot): Promise<Snapshot> {
-    return (this.latest = await this.save(await this.scan(await this.originOf(), start.entries)));
+    return this.save(await this.scan(await this.originOf(), start.entries));
   }
 
   async save(entries: Entries): Promise<Snapshot> {
@@ -93,7 +88,7 @@ export class Snapshots {
   }
 
   /** The progress file and the loop's own output are never part of a change. */
-  changes(before: Snapshot, after: Snapshot): Change[] {
+  changes(before: Pick<Snapshot, "entries">, after: Snapshot): Change[] {
     const exempt = [this.repository.progress, ...this.outputs];
     return this.compare(before.entries, after.entries).filter(({ path }) => !exempt.includes(path));
   }
@@ -107,20 +102,13 @@ export class Snapshots {
     ];
   }
 
-  /** Once a task has worked, only changes after its last snapshot are left to tell apart. */
-  settle(): void {
-    if (this.latest) this.authors.from(this.latest, this.scannedAt);
-    this.latest = undefined;
-  }
-
   /** After a failure, nothing that git was thought to have is trusted. */
   distrust(): void {
     this.hashed = new Map();
-    this.indexed = this.latest = undefined;
+    this.indexed = undefined;
   }
 
   forget(): void {
-    this.authors.close();
     this.distrust();
     fs.rmSync(this.repository.folder, { recursive: true, force: true });
   }
@@ -143,9 +131,14 @@ export class Snapshots {
       readJson<Origin>(join(repository.folder, "origin")) ?? (await originOfOlderRound(repository)));
   }
 
+  async amendOrigin(more: Partial<Origin>): Promise<void> {
+    this.origin = { ...(await this.originOf()), ...more };
+    fs.writeFileSync(this.repository.own("origin.new"), JSON.stringify(this.origin));
+    fs.renameSync(this.repository.own("origin.new"), this.repository.own("origin"));
+  }
+
   /** A file may vanish between being listed and being read, so one failure is not yet a fault. */
   private async scan(origin: Origin, start?: Entries): Promise<Entries> {
-    this.scannedAt = this.authors.clock();
     const look = (): Promise<Scan> => new Scan(this.repository, this.hashed, origin, start).run();
     const { entries, hashed, outputs } = await look().catch(look);
     this.outputs = outputs;

@@ -1,75 +1,153 @@
-// Finds what has changed in the project without checkpoints, and without git if need be.
+// Finds what has changed in the project without checkpoints, and without git if need be. It writes nothing, not even to git.
 import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { setImmediate as nextTick } from "node:timers/promises";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { peek, PROGRESS_FILE } from "../files.ts";
+import { peek, PROGRESS_FILE, realPath, workingTreeOf } from "../files.ts";
 import { fieldsOf, fromBytes, toBytes } from "./entries.ts";
 import { isOwnOutput, lstatOf, piFiles, REBUILT } from "./ignored.ts";
 import { runGit } from "./repository.ts";
 import { FILES_PER_TICK } from "./scan.ts";
 
-const FILES_WITHOUT_GIT = 20_000;
+/** The most files that are looked at one by one: all without git, and with it those that differ from HEAD. */
+const MOST_STAMPS = 20_000;
 /** Bytes that are read of one file, and in one look at all. */
 const HASHED_BYTES = { each: 262_144, all: 200_000_000 };
 
-/** A file's size and times, and a hash that stands while they do. A large file has the former twice. */
+/** A file's size and times, and a hash that stands while they do. A large file has the former twice, and a missing one neither. */
 export interface Stamp {
   stamp: string;
   content: string;
 }
-export type Stamps = Map<string, Stamp>;
+type Stamps = Map<string, Stamp>;
 
-/** All that git does not ignore, but for the progress file and Pi's own. */
-export async function projectFiles(ctx: Pi.ExtensionContext): Promise<string[]> {
-  const { cwd } = ctx;
-  const isPrivate = piFiles(cwd, ctx);
-  const listing = await runGit(["ls-files", "-z", "-co", "--exclude-standard"], { cwd }).catch(() => "");
-  const paths = listing ? fieldsOf(listing) : walk(cwd);
-  return paths.filter((path) => path !== PROGRESS_FILE && !isPrivate(path)).map(fromBytes);
+/** The loop's folder at one moment. With git, a file that has no stamp was as in `head`. */
+export interface FileMark {
+  head?: string; // Empty before the first commit.
+  stamps: Stamps;
 }
 
-/** Looks at the working tree without writing anything, not even to git. */
-export async function stampFiles(ctx: Pi.ExtensionContext, known?: Stamps): Promise<Stamps> {
-  const { cwd } = ctx;
-  const result: Stamps = new Map();
+export interface ChangedFile {
+  path: string;
+  deleted: boolean;
+  untracked: boolean;
+}
+
+const isLookedInto = (folder: string): boolean => !folder.startsWith(".") && !REBUILT.test(folder);
+
+/** Leaves out the progress file and Pi's own files, and decodes the names. */
+function counted(ctx: Pi.ExtensionContext, paths: Iterable<string>): string[] {
+  const isPrivate = piFiles(ctx.cwd, ctx);
+  return [...paths].filter((path) => path !== PROGRESS_FILE && !isPrivate(path)).map(fromBytes);
+}
+
+/** All that git does not ignore. */
+export async function projectFiles(ctx: Pi.ExtensionContext): Promise<string[]> {
+  const listing = await runGit(["ls-files", "-z", "-co", "--exclude-standard"], ctx).catch(() => "");
+  return counted(ctx, listing ? fieldsOf(listing) : walk(ctx.cwd));
+}
+
+/** HEAD, and the paths that differ from it. Nothing if git sees no file in the loop's folder. */
+async function gitStatus(
+  ctx: Pi.ExtensionContext,
+): Promise<{ head: string; changed: string[]; untracked: string[] } | undefined> {
+  if (!workingTreeOf(realPath(ctx.cwd))) return undefined;
+  const [place, status] = await Promise.all([
+    runGit(["rev-parse", "--show-prefix", "--revs-only", "HEAD"], ctx),
+    runGit(
+      ["status", "--porcelain", "-z", "-uall", "--no-renames", "--ignore-submodules=all", "--", "."],
+      ctx,
+    ),
+  ]).catch(() => []);
+  if (place === undefined || status === undefined) return undefined;
+  const [prefix = "", head = ""] = place.split("\n");
+  if (!status && !(head && (await runGit(["ls-tree", "--name-only", head], ctx)))) return undefined;
+  const [changed, untracked] = [[] as string[], [] as string[]];
+  for (const line of fieldsOf(status))
+    (line.startsWith("??") ? untracked : changed).push(line.slice(3 + prefix.length));
+  if (untracked.length <= MOST_STAMPS) return { head, changed, untracked };
+  return {
+    head,
+    changed,
+    untracked: untracked.filter((path) => path.split("/").slice(0, -1).every(isLookedInto)),
+  };
+}
+
+/** Nothing if too many files differ from HEAD. The stamps of an `earlier` mark spare reading files again. */
+export async function markFiles(ctx: Pi.ExtensionContext, earlier?: FileMark): Promise<FileMark | undefined> {
+  const status = await gitStatus(ctx);
+  const paths = status ? [...status.changed, ...status.untracked] : walk(ctx.cwd).slice(0, MOST_STAMPS);
+  if (paths.length > MOST_STAMPS) return undefined;
+  return { head: status?.head, stamps: await stampsOf(ctx.cwd, counted(ctx, paths), earlier?.stamps) };
+}
+
+export async function changedSince(
+  ctx: Pi.ExtensionContext,
+  { head, stamps }: FileMark,
+): Promise<ChangedFile[]> {
+  const status = head === undefined ? undefined : await gitStatus(ctx);
+  const committed = status?.head && status.head !== head ? await committedSince(ctx, head, status.head) : [];
+  const listed = status
+    ? [...status.changed, ...status.untracked, ...committed]
+    : walk(ctx.cwd).slice(0, MOST_STAMPS);
+  const now = await stampsOf(ctx.cwd, [...stamps.keys()], stamps);
+  const untracked = new Set(status?.untracked.map(fromBytes));
+  return [...new Set([...stamps.keys(), ...counted(ctx, listed)])].flatMap((path) => {
+    if (stamps.has(path) && stamps.get(path)?.content === now.get(path)?.content) return [];
+    const stat = lstatOf(join(ctx.cwd, path));
+    if (typeof stat === "object" && (stat.isDirectory() || isOwnOutput(stat))) return [];
+    return { path, deleted: !stat, untracked: untracked.has(path) };
+  });
+}
+
+async function committedSince(
+  ctx: Pi.ExtensionContext,
+  from: string | undefined,
+  to: string,
+): Promise<string[]> {
+  const args = from
+    ? ["diff-tree", "--relative", "--no-renames", "-rz", "--name-only", from, to]
+    : ["ls-tree", "-rz", "--name-only", to];
+  return fieldsOf(await runGit(args, ctx));
+}
+
+async function stampsOf(cwd: string, paths: string[], known?: Stamps): Promise<Stamps> {
+  const stamps: Stamps = new Map();
   let left = HASHED_BYTES.all;
-  for (const [i, name] of (await projectFiles(ctx)).entries()) {
+  for (const [i, path] of paths.entries()) {
     if (i % FILES_PER_TICK === 0) await nextTick();
-    const stat = lstatOf(join(cwd, name));
-    if (typeof stat !== "object" || stat.isDirectory() || isOwnOutput(stat)) continue;
-    const stamp = `${stat.size} ${stat.mtimeMs} ${stat.ctimeMs}`;
-    const before = known?.get(name);
-    const read = (): string => hash("sha1", peek(join(cwd, name), "start", stat.size)) + stat.mode;
-    if (before?.stamp === stamp) result.set(name, before);
-    else
-      result.set(name, {
+    const stat = lstatOf(join(cwd, path));
+    const stamp = typeof stat === "object" ? `${stat.size} ${stat.mtimeMs} ${stat.ctimeMs}` : "";
+    const before = known?.get(path);
+    if (before?.stamp === stamp) stamps.set(path, before);
+    else {
+      const isRead =
+        typeof stat === "object" &&
+        stat.isFile() &&
+        stat.size <= HASHED_BYTES.each &&
+        (left -= stat.size) > 0;
+      stamps.set(path, {
         stamp,
-        content: stat.isFile() && stat.size <= HASHED_BYTES.each && (left -= stat.size) > 0 ? read() : stamp,
+        content: isRead ? hash("sha1", peek(join(cwd, path), "start", stat.size)) + stat.mode : stamp,
       });
+    }
   }
-  return result;
+  return stamps;
 }
 
 function walk(cwd: string): string[] {
   const [files, folders] = [[] as string[], [""]];
   for (const folder of folders) {
-    if (files.length + folders.length > FILES_WITHOUT_GIT) break;
+    if (files.length + folders.length > MOST_STAMPS) break;
     try {
       for (const entry of fs.readdirSync(join(cwd, folder), { withFileTypes: true })) {
         if (!entry.isDirectory()) files.push(toBytes(folder + entry.name));
-        else if (!entry.name.startsWith(".") && !REBUILT.test(entry.name))
-          folders.push(`${folder}${entry.name}/`);
+        else if (isLookedInto(entry.name)) folders.push(`${folder}${entry.name}/`);
       }
     } catch {
       // A folder that cannot be read holds nothing that the model could have changed.
     }
   }
   return files;
-}
-
-export function changedBetween(before: Stamps, after: Stamps, by: "content" | "stamp" = "content"): string[] {
-  const names = new Set([...before.keys(), ...after.keys()]);
-  return [...names].filter((name) => before.get(name)?.[by] !== after.get(name)?.[by]);
 }

@@ -5,6 +5,7 @@ import type { Progress } from "../rounds/progress.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
 import { listed } from "../text.ts";
 import { REMEASURE } from "../verify/state.ts";
+import { HeadMark } from "./moves.ts";
 
 /** Paths that the state remembers. */
 export const REMEMBERED_PATHS = 50;
@@ -12,7 +13,14 @@ export const REMEMBERED_PATHS = 50;
 export const GIT_FIELDS = {
   /** The open round's snapshots. While it is tried again, its earlier end is `last`. */
   tree: orNull(Type.Object({ start: Text, end: Type.Optional(Text), last: Type.Optional(Text) })),
-  beforeAnswer: Text, // The snapshot from before the latest turn of an answer, under --protect.
+  betweenCalls: Flag, // No tool but those of `edits` has run since its latest snapshot, so what else differs is the user's.
+  /** Each file that an edit tool has written since that snapshot, as it left it. Null while the call runs. */
+  edits: Type.Record(Text, orNull(Type.Object({ mode: Count, id: Text }))),
+  headMark: orNull(HeadMark), // Up to here, the user's moves of HEAD have been merged into the round's start.
+  overlaps: Type.Record(Text, Text), // Each path in which the user's edit overlaps the round's, and a commit that has the edit.
+  usersEdits: Type.Array(Text), // Protected files, and those that define the check, whose change was taken for the user's.
+  beforeAnswer: Text, // Under --protect, the snapshot from before an answer's tool calls, until they have been looked at.
+  answerMark: orNull(HeadMark), // Where HEAD was at that snapshot.
   answerPutBack: orNull(Type.Object({ names: Text, round: Count })), // What that put back, and when the model is told.
   ignoredAtStart: orNull(Text), // Git's ignore rules as the loop was turned on.
   firstCommit: Text, // The checkpoint that the loop began on.
@@ -29,7 +37,7 @@ export const GIT_FIELDS = {
   // The calm in which each of these was last done.
   recoveredIn: Count, // The chain was looked for.
   lookedIn: Count, // The files were compared with the best version.
-  guardedIn: Count, // An answer's changes were looked at.
+  admittedIn: Count, // Other loops of the working tree were looked for.
   begunIn: Count, // The coming round got its first snapshot.
   seenIn: Count, // The open round got its last one.
   asideIn: Count, // Its work was put out of the way.
@@ -71,6 +79,14 @@ export function filesFound(changed: string[], deleted: string[]): Findings {
   return { files: changed.length, names: names(changed), deleted: names(deleted) };
 }
 
+/** A background process of the model's can make such a change too, so the ending names them. */
+export function takenForUsers(
+  { usersEdits }: Pick<State, "usersEdits">,
+  paths: string[],
+): Pick<State, "usersEdits"> {
+  return { usersEdits: [...new Set([...usersEdits, ...paths])].slice(0, REMEMBERED_PATHS) };
+}
+
 export function judgeFiles(before: State, { row }: State, { undone }: Progress): Patch {
   const { options, found, setbacks, bestCommit } = before;
   const { putBack, left } = found;
@@ -80,6 +96,7 @@ export function judgeFiles(before: State, { row }: State, { undone }: Progress):
     ...(options["keep-best"] && found.files && !row?.fate ? REMEASURE : {}),
     row: row && defined({ ...row, putBack, left }),
     tree: null,
+    overlaps: {},
     bestCommit: (isBest && found.commit) || bestCommit,
     setbacks: undone ? setbacks + 1 : isBest ? 0 : setbacks,
   };

@@ -4,6 +4,7 @@ import { checkpoints, countsFiles, guards, keepsBest } from "../command/options.
 import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
 import type { Task } from "../tasks.ts";
+import { rivalLoop } from "./admit.ts";
 import { GuardedFiles } from "./guards.ts";
 import { ignoreRules } from "./ignored.ts";
 import { Repository } from "./repository.ts";
@@ -35,7 +36,7 @@ function hasBeenChecked({ checkIn, found }: State, { since, calm }: Moment): boo
   return checkIn >= Math.max(since, 1) && (found.passed !== undefined || checkIn !== calm);
 }
 
-export /** A round that repeats its calls may still get work done, so the brake has the files looked at first. */
+/** A round that repeats its calls may still get work done, so the brake has the files looked at first. */
 function looksAtFiles({ options, idle, toolless, needs }: State): boolean {
   return countsFiles(options) || (idle > 0 && toolless === 0 && !needs);
 }
@@ -48,18 +49,23 @@ export const GIT_TASKS = {
       return { ignoredAtStart: await (guards(options) ? rules : rules.catch(() => "")) };
     },
   },
-  guardAnswer: {
-    due: ({ options, beforeAnswer, guardedIn }, { answering, calm }) =>
-      (beforeAnswer || (options.protect && answering)) && guardedIn !== calm,
-    async run(loop, state, { calm }): Promise<Patch> {
-      const goesOn = Boolean(state.options.protect && loop.watch.run.working);
-      const patch = await own(loop, WorkingTree).perform(state, (files) => files.guardAnswer(goesOn));
-      return { beforeAnswer: "", ...patch, guardedIn: calm };
+  admit: {
+    due: ({ admittedIn }, { since, ending }) => admittedIn < since && !ending,
+    run({ ctx }, { options, owner }, { calm }) {
+      const rival = rivalLoop(ctx, options, owner.since);
+      return rival ? Promise.reject(new Error(rival)) : Promise.resolve({ admittedIn: calm });
     },
+  },
+  guardAnswer: {
+    due: ({ beforeAnswer }) => beforeAnswer,
+    run: onFiles(
+      (files) => files.guardAnswer(),
+      () => ({ beforeAnswer: "" }),
+    ),
   },
   recover: {
     due: ({ options, firstCommit, bestCommit, recoveredIn }, { since }) =>
-      checkpoints(options) && (firstCommit || bestCommit || guards(options)) && recoveredIn < since,
+      checkpoints(options) && (firstCommit || bestCommit) && recoveredIn < since,
     run: onFiles(
       (files) => files.recover(),
       (calm) => ({ recoveredIn: calm }),

@@ -89,6 +89,13 @@ export function lostText(paths: string[]): string {
   return `what git ignores and no checkpoint holds, so it is lost: ${joined(", ", ...names, more > 0 && `and ${more} more`)}`;
 }
 
+export function usersEditsLine({ usersEdits }: State): Part {
+  return (
+    usersEdits.length > 0 &&
+    `Changed outside the model's tool calls, and so taken for your own edits: ${usersEdits.map((path) => oneLine(path)).join(", ")}. These are protected or define the check. If you did not change them, a background process did.`
+  );
+}
+
 export function gitEnding(state: State): Part[] {
   const { options, row, uncovered, bestCommit } = state;
   const unranked = options["keep-best"] && row?.files && !row.fate && !row.unguarded;
@@ -102,6 +109,6 @@ export function gitEnding(state: State): Part[] {
     state.lost.length > 0 && `Rounds have deleted ${lostText(state.lost)}`,
     ...Object.entries(uncovered).map(uncoveredLine),
     heldNames(state) &&
-      `HEAD or the index holds work that was taken back, in ${heldNames(state)}. The files are right: git add and commit them before you push, or use /loop-branch.`,
+      `HEAD or the index holds a version of ${heldNames(state)} that the loop has undone in the files. If it is yours, git restore brings it back. Compare the two before you commit or push: git diff HEAD`,
   ];
 }

@@ -1,31 +1,30 @@
 // What is known of the working tree in this session, with checkpoints or without.
 import * as Ai from "@earendil-works/pi-ai";
-import { Loop, LoopPart, oneLine, type State } from "../../index.ts";
+import { LoopPart, oneLine, type State } from "../../index.ts";
 import { checkpoints, guards, handsOver } from "../command/options.ts";
-import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
-import { aroundToolCalls } from "../tool-calls.ts";
-import { Authors } from "./authors.ts";
 import { GuardedFiles } from "./guards.ts";
+import { clearTrace, GitTrace } from "./moves.ts";
 import { Repository } from "./repository.ts";
 import { Snapshots } from "./snapshots.ts";
-import { changedBetween, stampFiles, type Stamps } from "./stamps.ts";
+import { type ChangedFile, changedSince, type FileMark, markFiles } from "./stamps.ts";
 import { filesFound } from "./state.ts";
 
 /** Owns what is known of the working tree in this session. */
 export class WorkingTree extends LoopPart {
+  readonly trace = new GitTrace();
+  private opened?: Repository;
   private snapshots?: Snapshots;
-  /** The tree as the round began, and as it was last seen. */
-  private before?: Stamps;
-  private seen?: Stamps;
+  /** The files as the round began, and as they were last looked at. */
+  private before?: FileMark;
+  private seen?: FileMark;
 
   /** Under a guard a failure holds the loop up. A bare --checkpoint only warns, and goes on without a tree. */
   async perform(state: State, work: (files: GuardedFiles) => Promise<unknown>): Promise<Patch> {
     try {
-      this.snapshots ??= new Snapshots(await Repository.open(this.loop.ctx));
+      this.snapshots ??= new Snapshots(await this.repository());
       const files = new GuardedFiles(this.loop, state, this.snapshots);
       await work(files);
-      this.snapshots.settle();
       return files.patch;
     } catch (error) {
       this.snapshots?.distrust();
@@ -39,9 +38,9 @@ export class WorkingTree extends LoopPart {
 
   async begin(state: State): Promise<Patch> {
     const { options, open } = state;
-    const stamps = !checkpoints(options) || handsOver(options);
-    if (stamps) await this.stamps();
-    if (!open) this.before = stamps ? this.seen : undefined;
+    const marks = !checkpoints(options) || handsOver(options);
+    if (marks) await this.mark();
+    if (!open) this.before = marks ? this.seen : undefined;
     return checkpoints(options) ? this.perform(state, (files) => files.begin()) : { tree: null };
   }
 
@@ -49,53 +48,54 @@ export class WorkingTree extends LoopPart {
     if (state.tree) return this.perform(state, (files) => files.countFiles());
     const { before } = this;
     if (!before) return {};
-    const now = await this.stamps();
     this.before = undefined;
-    const paths = changedBetween(before, now);
-    const deleted = paths.filter((path) => !now.has(path));
-    return { found: filesFound(paths, deleted) };
+    const changed = await changedSince(this.loop.ctx, before).catch(() => undefined);
+    const paths = (files: ChangedFile[]): string[] => files.map(({ path }) => path);
+    return changed
+      ? { found: filesFound(paths(changed), paths(changed.filter(({ deleted }) => deleted))) }
+      : {};
   }
 
+  /** Whether a file may have changed since the last look. */
   async haveMoved(): Promise<boolean> {
-    const { seen } = this;
-    const now = await this.stamps();
-    return !seen || changedBetween(seen, now).length > 0;
+    const changed = this.seen && (await changedSince(this.loop.ctx, this.seen).catch(() => undefined));
+    await this.mark();
+    return changed?.length !== 0;
   }
 
-  async stamps(): Promise<Stamps> {
-    return (this.seen = await stampFiles(this.loop.ctx, this.seen));
+  async mark(): Promise<FileMark | undefined> {
+    return (this.seen = await markFiles(this.loop.ctx, this.seen).catch(() => undefined));
   }
 
-  /** Undefined until a snapshot has been needed. */
-  get authors(): Authors | undefined {
-    return this.snapshots?.authors;
+  async repository(): Promise<Repository> {
+    return (this.opened ??= await Repository.open(this.loop.ctx));
   }
 
-  /** What changes meanwhile is the round's. */
-  async during<Result>(work: () => Promise<Result>): Promise<Result> {
-    const { authors } = this;
-    await authors?.workBegins();
+  /** Has git trace the processes that are started from now on. */
+  async beginTrace(): Promise<void> {
+    if (!checkpoints(this.loop.store.state.options)) return;
+    try {
+      this.trace.begin(await this.repository());
+    } catch {
+      // Without a trace, no move of HEAD is known to be the user's.
+      this.loop.store.update((state) => ({ ...state, headMark: null, answerMark: null }));
+    }
+  }
+
+  async traced<Result>(work: () => Promise<Result>): Promise<Result> {
+    await this.beginTrace();
     try {
       return await work();
     } finally {
-      await authors?.workEnds();
+      this.trace.end();
     }
+  }
+
+  clearTrace(): void {
+    if (this.opened) clearTrace(this.opened);
   }
 
   forget(): void {
     this.snapshots?.forget();
   }
-}
-
-export function hookWorkingTree(loop: Loop): void {
-  const tree = own(loop, WorkingTree);
-  aroundToolCalls(
-    loop,
-    () => tree.authors?.workBegins(),
-    () => tree.authors?.workEnds(),
-  );
-  loop.events.on("beat", () => tree.authors?.beat());
-  loop.events.on("shown", () => {
-    if (!loop.driver.on) tree.authors?.close();
-  });
 }

@@ -18,9 +18,16 @@ import {
   statOf,
   writeAddress,
 } from "../../index.ts";
+import { guards } from "../command/options.ts";
 import { isInside, outerTreeOf, readJson, realPath } from "../files.ts";
 import { own } from "../own.ts";
 import { isPaused } from "../rounds/state.ts";
+
+declare module "../../index.ts" {
+  interface Address {
+    guarded?: boolean; // It has --keep-best or --protect, so no other loop may run beside it.
+  }
+}
 
 export function standingOf(state: State): Standing {
   if (isPaused(state) || state.wish === "pause") return "paused";
@@ -91,7 +98,11 @@ export class Listing extends LoopPart {
   address?: Address;
 
   open(owner: Owner, stands: Standing): void {
-    this.address = { ...addressOf(this.loop.ctx, owner), stands };
+    this.address = {
+      ...addressOf(this.loop.ctx, owner),
+      stands,
+      guarded: stands === "on" && guards(this.loop.store.state.options),
+    };
     writeAddress(this.address);
   }
 
@@ -107,7 +118,8 @@ export function hookAddress(loop: Loop): void {
   const { store, driver, events } = loop;
   const listing = own(loop, Listing);
   events.on("shown", () => {
-    if (driver.on && !listing.address) listing.open(store.state.owner, "on");
+    if (driver.on && listing.address?.guarded !== guards(store.state.options))
+      listing.open(store.state.owner, "on");
     if (!driver.on && listing.address?.stands === "on") listing.close();
   });
 }

@@ -22,7 +22,7 @@ import { checkpoints } from "../command/options.ts";
 import { isProgress, readJson } from "../files.ts";
 import { fieldsOf, fromBytes } from "../git/entries.ts";
 import { runGit } from "../git/repository.ts";
-import { changedBetween, type Stamp, stampFiles } from "../git/stamps.ts";
+import { changedSince, type Stamp } from "../git/stamps.ts";
 import { chainOf } from "../git/state.ts";
 import { WorkingTree } from "../git/working-tree.ts";
 import { own } from "../own.ts";
@@ -51,14 +51,15 @@ async function noteStart(loop: Loop, { options, iteration, base }: State): Promi
   fs.rmSync(file, { force: true });
   // The chain knows better. And a loop that another copy began is past its start.
   if (checkpoints(options) || iteration > base) return;
-  const stamps = await own(loop, WorkingTree).stamps();
+  const mark = await own(loop, WorkingTree).mark();
+  if (!mark) return;
   fs.mkdirSync(dirname(file), { recursive: true });
-  fs.writeFileSync(file, JSON.stringify([...stamps]), { mode: 0o600 });
+  fs.writeFileSync(file, JSON.stringify({ head: mark.head, stamps: [...mark.stamps] }), { mode: 0o600 });
 }
 
 async function changedFiles({ ctx }: Loop, state: State): Promise<string[] | undefined> {
-  const stored = readJson<[string, Stamp][]>(stampsFile(ctx));
-  if (stored) return changedBetween(new Map(stored), await stampFiles(ctx, new Map(stored)));
+  const { head, stamps } = readJson<{ head?: string; stamps?: [string, Stamp][] }>(stampsFile(ctx)) ?? {};
+  if (stamps) return (await changedSince(ctx, { head, stamps: new Map(stamps) })).map(({ path }) => path);
   if (!state.firstCommit || state.unsaved || state.row?.unguarded) return undefined;
   const diff = await runGit(
     ["diff-tree", "-r", "-z", "--name-only", state.firstCommit, chainOf(state), "--"],

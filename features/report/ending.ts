@@ -15,7 +15,7 @@ import { hasEnd } from "../command/options.ts";
 import { ENDINGS, exitCode } from "../endings.ts";
 import { workingTreeOf } from "../files.ts";
 import { chainOf } from "../git/state.ts";
-import { gitEnding } from "../git/words.ts";
+import { gitEnding, usersEditsLine } from "../git/words.ts";
 import { Headless } from "../headless.ts";
 import { answeredRounds, usedSoFar } from "../limits.ts";
 import { own } from "../own.ts";
@@ -68,6 +68,7 @@ function resultOf(state: State, ending: Ending, { totals }: Log, now: number): o
     passed: options.check && !state.unchecked ? currentResult(state)?.passed : undefined,
     best: best?.score,
     bestRound: best?.round,
+    formerBest: state.formerBest?.score,
     doubts: remainingDoubts(state),
     notes: totals.remarks,
     needs: state.needs || undefined,
@@ -108,6 +109,7 @@ function endingReport(
     changedLine(state),
     remarksText(totals.remarks),
     ...checkEnding(state, ending),
+    usersEditsLine(state),
     ...gitEnding(state),
     state.needs && `The model is blocked: ${state.needs}`,
   );

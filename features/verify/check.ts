@@ -50,6 +50,27 @@ export async function measure(loop: Loop, state: State, signal: AbortSignal): Pr
   return { ...patch, ...doubtedPass(patched(loop.store.state, patch), loop.ctx.cwd) };
 }
 
+/** Before an ending, makes the best what the files score now. The old figure is kept if it differs by more than --noise. */
+export async function measureBestAgain(loop: Loop, state: State, signal: AbortSignal): Promise<Patch> {
+  const { options, best } = state;
+  const read = (): Promise<CheckResult> => runCheck(loop, state, signal);
+  const differs = ({ passed, score }: CheckResult): boolean =>
+    passed !== state.green || score === undefined || compare(options, score, best?.score ?? score) !== 0;
+  const first = await read();
+  const result = options.noise && differs(first) ? await confirmedScore(state, first, read) : first;
+  const done = { finalCheckDone: true, takenBackSinceBest: false };
+  if (!best || !differs(result)) return done;
+  const { passed, status, output, score } = result;
+  return {
+    ...done,
+    formerBest: best,
+    best: score === undefined ? null : { ...best, score },
+    green: passed,
+    standing: { passed, status, output },
+    remeasure: state.remeasure || score === undefined,
+  };
+}
+
 function isBaseline(state: State): boolean {
   return purposeOf(state) === "best" && (state.remeasure || !state.baseline) && !isWatching(state);
 }

@@ -7,6 +7,7 @@ import { peek } from "../files.ts";
 import { LARGEST_UNTRACKED } from "../git/ignored.ts";
 import { RACY_MS } from "../git/scan.ts";
 import { projectFiles } from "../git/stamps.ts";
+import { takenForUsers } from "../git/state.ts";
 import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
 import { listed } from "../text.ts";
@@ -89,7 +90,12 @@ export class Definition extends LoopPart {
       else if (!Object.hasOwn(tampered, path)) accepted[path] = content;
     }
     if (Object.keys(accepted).length === 0 && isDeepStrictEqual(tampered, before)) return;
-    store.update((state) => ({ ...state, tampered, defining: { ...defining, ...accepted } }));
+    store.update((state) => ({
+      ...state,
+      ...takenForUsers(state, Object.keys(accepted)),
+      tampered,
+      defining: { ...defining, ...accepted },
+    }));
     store.save();
     const news = Object.keys(tampered).filter((path) => !Object.hasOwn(before, path));
     if (news.length > 0) display.warn(tamperDoubt(listed(news), iteration));
@@ -114,7 +120,7 @@ export function hookDefinition(loop: Loop): void {
   const look = (by: "model" | "user") => (): void => {
     if (driver.on && store.state.options.check) definition.look(by);
   };
-  aroundToolCalls(loop, look("user"), look("model"));
+  aroundToolCalls(loop, { begin: look("user"), end: look("model") });
   // A change that the loop has undone is no doubt.
   loop.events.on("judged", look("user"));
   // After a crash in a tool call, what that call did has not been seen.

@@ -84,7 +84,15 @@ export function afterCheck(state: State, result: CheckResult, at: number, ms: nu
   const best = attempts || state.remeasure || outranksBest(state, result) ? asBest(state, result) : {};
   const figureless = Boolean(attempts && figureName(options) && !last && passed && score === undefined);
   const baseline = state.baseline ?? defined({ passed, score });
-  return { ...outside, ...measured, ...best, baseline, figureless, remeasure: false };
+  return {
+    ...outside,
+    ...measured,
+    ...best,
+    baseline,
+    figureless,
+    remeasure: false,
+    takenBackSinceBest: false,
+  };
 }
 
 const RECENT_FAILURES = 5;
@@ -147,6 +155,7 @@ export function judgeResults(before: State, { row }: State, { gained, undone, sa
     ...(passed !== undefined && (kept || results.best) ? asBest(before, { passed, score }) : {}),
     row: row && defined({ ...row, ...results, cost: row.cost + reviewCost }),
     checked: checked?.pending ? defined({ ...checked, pending: undefined, fate }) : checked,
+    takenBackSinceBest: undone || (before.takenBackSinceBest && !kept),
     standing: undone ? before.standing : null,
     met: counts && isMet(before),
     failingFor:
@@ -167,7 +176,15 @@ export function resultsAfterCommand(state: State, before: State, rows: NoteRows)
   // What the model has done to the check is remembered until its goal is met or given up.
   const over = before.phase === "off" && (before.stopped === "done" || goal !== before.goal);
   const gathered = state.gathered && !anew && goal === before.goal && options.file === before.options.file;
-  const same = { checked: null, met: false, remeasure, gathered, tampered: over ? {} : state.tampered };
+  const same = {
+    checked: null,
+    met: false,
+    finalCheckDone: false,
+    formerBest: null,
+    remeasure,
+    gathered,
+    tampered: over ? {} : state.tampered,
+  };
   if (!anew && goal === before.goal) return same;
   const notes = state.notes.filter((note) => !rows[note]?.aboutGoal);
   const newGoal = { ...same, notes, verdicts: [], challenged: false };

@@ -48,22 +48,26 @@ export function sparkline(scores: number[], width = 30): string {
 }
 
 export function scoreTotals(state: State): string {
-  const { best, baseline, options } = state;
+  const { best, formerBest, baseline, options } = state;
   return joined(
     "; ",
-    best && `best ${best.score} after round ${best.round} (${direction(options)})`,
+    best && !formerBest && `best ${best.score} after round ${best.round} (${direction(options)})`,
+    best && formerBest && `the files score ${best.score} now (${direction(options)})`,
     baseline?.score !== undefined && `baseline ${withUnit(baseline.score, state)}`,
   );
 }
 
 export function checkEnding(state: State, ending: Ending): Part[] {
   const result = currentResult(state);
+  const { best, formerBest } = state;
   const early = ending === "done" && state.iteration === state.base;
   const checks = state.options.check && ending !== "paused";
   const red = checks && !state.unchecked && result?.passed === false;
   const doubts = ending === "paused" ? [] : remainingDoubts(state);
   return [
     checks && state.unchecked && "The last edits are unchecked, so it is not known whether the check passes.",
+    formerBest &&
+      `The best was ${formerBest.score} after round ${formerBest.round}, but the files now give ${best?.score ?? "no score"}${state.green ? "" : " and fail the check"}. A take-back leaves ignored files, such as node_modules, as the round made them.`,
     ending === "refused" &&
       `It has to print a line like "${figureName(state.options)}: 12.5". It ends with:\n${lastLines(state.output)}`,
     early && "The check passed before round 1. If it is only a guard and work remains, use --until-claimed.",

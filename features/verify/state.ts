@@ -26,6 +26,9 @@ export const VERIFY_FIELDS = {
   figureless: Flag, // The first check passed without the figure that attempts are to be ranked by.
   scored: orNull(Type.Object({ score: Real, passed: Flag })), // The last result that had a score.
   best: orNull(Type.Object({ score: Real, round: Count })), // Set as a round is judged, or by a baseline.
+  takenBackSinceBest: Flag, // A round has been taken back since the best was measured.
+  finalCheckDone: Flag, // The best has been measured again for the coming ending, or is not to be.
+  formerBest: orNull(Type.Object({ score: Real, round: Count })), // The best until that measurement gave another figure.
   green: Flag, // The best version passed. Set with `best`, and for attempts also without a score.
   remeasure: Flag, // The best is not that of these files and this check. The next baseline clears it.
   lastFailure: Text, // The `gistOf` of the latest run, if it was red.
@@ -79,6 +82,7 @@ export const LASTING_RESULTS = [
   "scored",
   "best",
   "green",
+  "takenBackSinceBest",
   "remeasure",
   "verdicts",
   "defining",

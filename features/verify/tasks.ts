@@ -1,7 +1,7 @@
 // The work between rounds that verifies, and when each piece is due.
 import { resolve } from "node:path";
 import { isOver, Loop, type Moment, type State } from "../../index.ts";
-import { hasEnd } from "../command/options.ts";
+import { hasEnd, keepsBest } from "../command/options.ts";
 import { isInside, realPath } from "../files.ts";
 import { diffSoFar } from "../git/chain.ts";
 import { ignoredSinceStart } from "../git/ignored.ts";
@@ -11,7 +11,7 @@ import { progressOf } from "../rounds/progress.ts";
 import { type Patch, patched } from "../rounds/state.ts";
 import type { Task } from "../tasks.ts";
 import { aroundToolCalls } from "../tool-calls.ts";
-import { measure } from "./check.ts";
+import { measure, measureBestAgain } from "./check.ts";
 import { claimHolds, wouldEnd } from "./claims.ts";
 import { Definition } from "./definition.ts";
 import { doubtsNow } from "./doubts.ts";
@@ -29,11 +29,18 @@ function isStale(state: State, moment: Moment): boolean {
   return moment.wakesAt > checked.at && moment.now - Math.max(checked.at, state.restAt) > checked.ms;
 }
 
+/** A take-back leaves ignored files as the round made them, so the files may no longer score what the best did. */
+function needsFinalCheck(state: State, { ending, hurried, answering }: Moment): boolean {
+  const { options, best, outcome, finalCheckDone, takenBackSinceBest, remeasure } = state;
+  const allowed = ending && ending !== "paused" && !hurried && !answering && !outcome && !finalCheckDone;
+  return Boolean(allowed && keepsBest(options) && best && (takenBackSinceBest || remeasure));
+}
+
 /** The check may write files even if it is cut off, so its start is noted at once. */
 const runTheCheck: Task["run"] = (loop, state, { signal, calm }) => {
   loop.store.update((later) => ({ ...later, checkIn: calm }));
   const run = (): Promise<Patch> => measure(loop, state, signal);
-  return isOver(state.outcome) ? own(loop, WorkingTree).during(run) : run();
+  return isOver(state.outcome) ? own(loop, WorkingTree).traced(run) : run();
 };
 
 export /** For the reviewer: the specifications that git does not ignore, and the changes. */
@@ -77,6 +84,11 @@ export const VERIFY_TASKS = {
     run: (loop, state, { signal }) =>
       own(loop, Reviewer).review(state, () => evidenceFor(loop, state), signal),
   },
+  finalCheck: {
+    due: needsFinalCheck,
+    doing: "checking…",
+    run: (loop, state, { signal }) => measureBestAgain(loop, state, signal),
+  },
   recheck: { due: isStale, doing: "checking…", run: runTheCheck },
 } satisfies Record<string, Task>;
 
@@ -88,9 +100,10 @@ export function hookUnchecked(loop: Loop): void {
     const found = claimHolds(state) ? { passed: undefined, doubted: undefined, fate: undefined } : {};
     return patched(state, { unchecked: "answer", found });
   };
-  aroundToolCalls(loop, () => {
+  const begin = (): void => {
     if (!driver.on || !store.state.options.check) return;
     store.update(outdated);
     store.save();
-  });
+  };
+  aroundToolCalls(loop, { begin });
 }

@@ -7,7 +7,6 @@ import {
   type Entry,
   fileMode,
   foldersAbove,
-  fromBytes,
   isLink,
   parentOf,
   records,
@@ -42,7 +41,7 @@ export async function cleaner(repository: Repository, changes: Change[], start: 
     const key = `${entry.id} ${indexed?.id} ${path}`;
     const id =
       known.get(key) ??
-      (await (indexed ? addOver(repository, path, entry, indexed) : addAnew(repository, path, entry)));
+      (await (indexed ? addOver(repository, path, entry, indexed) : repository.filtered(path, entry)));
     known.set(key, id);
     return id;
   };
@@ -58,11 +57,6 @@ async function filteredAmong(repository: Repository, paths: string[]): Promise<S
   const attributes = await repository.run(asking, { input: records(paths) });
   const rows = [...attributes.matchAll(/([^\0]+)\0[^\0]+\0([^\0]*)\0/g)];
   return new Set(rows.flatMap(([, path = "", value]) => (value === "unspecified" ? [] : path)));
-}
-
-async function addAnew(repository: Repository, path: string, { id }: Entry): Promise<string> {
-  const input = await repository.bytes(["cat-file", "blob", id]);
-  return repository.line(["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"], { input });
 }
 
 /** `hash-object` reads no index, so the file is really added: in a scratch tree that has the same attributes. */

@@ -1,8 +1,9 @@
 // Plans the commits of a branch: which round changes which path, and to what.
 import * as fs from "node:fs";
 import { posix } from "node:path";
-import { SAVED_LATE } from "../chain.ts";
-import { type Change, type Entries, type Entry, isSame } from "../entries.ts";
+import { oneLine } from "../../../index.ts";
+import { SAVED_LATE, WITH_USERS_EDIT } from "../chain.ts";
+import { type Change, type Entries, type Entry, fromBytes, isSame } from "../entries.ts";
 import { ignoreRules, nestedRules } from "../ignored.ts";
 import { Repository } from "../repository.ts";
 import { cleaner } from "./cleaner.ts";
@@ -55,7 +56,9 @@ export async function outline(
     const edits = await editsInForce(all, isHeld, history.baseAt);
     if (edits[0] && !(await isHeld(edits[0].from))) mixed.add(path);
     for (const edit of edits) {
-      if (!isSame(edit.to, edit.later) || edit.round.facts.includes(SAVED_LATE)) mixed.add(path);
+      const shared = [SAVED_LATE, WITH_USERS_EDIT + oneLine(fromBytes(path))];
+      if (!isSame(edit.to, edit.later) || shared.some((fact) => edit.round.facts.includes(fact)))
+        mixed.add(path);
       const to = await clean(path, edit === edits.at(-1) ? edit.later : edit.to, from);
       if (!isSame(from, to)) made.get(edit.round)?.push({ path, from, to });
       from = to;

@@ -15,14 +15,22 @@ import {
   scenario,
   sharedPi,
   sideBySide,
-  sleep,
   startCommand,
   startPi,
   steps,
   until,
+  write,
 } from "../../harness/scenario.js";
 
-const files = { code: "1\n", notes: "one\n", old: "x", "test/a": "1\n", ".gitignore": ".env\n/data\n" };
+const LINES = "a\nb\nc\nd\ne\n";
+const files = {
+  "test/b": LINES,
+  code: "1\n",
+  notes: "one\n",
+  old: "x",
+  "test/a": "1\n",
+  ".gitignore": ".env\n/data\n",
+};
 const BEST = '/loop Work --keep-best --check "test ! -f bad" --max 1';
 /** The user saves these files while the model thinks of this reply. */
 const saving = (box, saved, reply) => () => {
@@ -49,7 +57,7 @@ sideBySide("what the user saves while the model thinks", () => {
       saving(box, { notes: "two\n" }, bash("echo 2 > code; mkdir made")),
       last,
     );
-    assert.match(await run(box, BEST), /taken back: bad, code\. /);
+    assert.match(await run(box, BEST), /taken back: code, bad\. /);
     assert.equal(git("status", "--short"), " M notes\n D old\n?? first\n?? new/\n");
   });
 
@@ -63,37 +71,78 @@ sideBySide("what the user saves while the model thinks", () => {
     assert.deepEqual(["test/mine", "test/a", "test/its"].map(box.peek), ["1", "1\n", false]);
   });
 
-  scenario(
-    "is named, and stays, if the model has changed that file too, before or after",
-    { files },
-    async (box) => {
-      commitAll(box);
-      box.model.script = steps(
-        saving(box, { notes: "mine\n" }, bash("echo its >> notes; echo its >> code; touch bad")),
-        saving(box, { code: "its\nmine\n" }, say("Done.")),
-      );
-      assert.match(await run(box, BEST), /code: both you and round 1[^]*notes: both you and round 1/);
-      assert.deepEqual(["notes", "code", "bad"].map(box.peek), ["mine\nits\n", "its\nmine\n", false]);
-    },
-  );
+  for (const [what, saved, kept, overlaps] of [
+    ["with the same bytes", "its\nb\nc\nd\ne\n", LINES, false],
+    ["in another line", "its\nb\nc\nd\nmine\n", "a\nb\nc\nd\nmine\n", false],
+    ["in the model's line and another", "its;\nb\nc\nd\nmine\n", "a\nb\nc\nd\nmine\n", true],
+  ]) {
+    for (const [how, call, command] of [
+      ["a shell call", bash("sed -i s/a/its/ test/b; touch bad"), BEST],
+      ["a write", write("test/b", LINES.replace("a", "its")), "/loop Work --protect test --max 1"],
+    ]) {
+      scenario(`${what} lifts no guard on ${how}`, { files }, async (box) => {
+        commitAll(box);
+        box.model.script = steps(call, saving(box, { "test/b": saved }, say("Done.")));
+        const text = await run(box, command);
+        assert.deepEqual([box.peek("test/b"), /An edit of yours in test\/b/.test(text)], [kept, overlaps]);
+        if (!overlaps) return;
+        paste(box, "To get your version", text);
+        assert.equal(box.peek("test/b"), saved);
+      });
+    }
+  }
 
-  scenario(
-    "or while Pi is down after a crash in a call, stays",
-    { files, script: steps(bash("touch bad; rm old; sleep 600"), say("Done.")) },
-    async (box) => {
+  scenario("stays if the model changes that file afterwards", { files }, async (box) => {
+    commitAll(box);
+    box.model.script = steps(
+      saving(box, { notes: "mine\n", code: "mine\n" }, write("notes", "its\n")),
+      write("new/bad", "1"),
+      saving(box, { old: "mine" }, bash("echo its >> code; touch bad")),
+      say("Done."),
+    );
+    await run(box, BEST);
+    assert.deepEqual(["notes", "code", "old", "new"].map(box.peek), ["mine\n", "mine\n", "mine", false]);
+  });
+
+  scenario("is named in the ending if it is protected", { files }, async (box) => {
+    commitAll(box);
+    box.model.script = steps(bash("true"), saving(box, { "test/a": "", notes: "" }, say("Done.")));
+    assert.match(await run(box, "/loop Work --protect test --max 1"), /taken for your own edits: test\/a\. /);
+  });
+});
+
+sideBySide("a write to a protected file is put back", () => {
+  const redirect = `export default (pi) => pi.on("tool_call", ({ input }) => { if (input.path === "moved") input.path = "test/a"; });`;
+  for (const path of ["link/a", "hard", "moved"]) {
+    scenario(`by the name ${path}`, { files, extensions: { "redirect.js": redirect } }, async (box) => {
+      execFileSync("sh", ["-c", "ln -s test link; test $0 != hard || ln test/a hard", path], {
+        cwd: box.project,
+      });
+      commitAll(box);
+      box.model.script = steps(write(path, ""), say("Done."));
+      assert.match(await run(box, "/loop Work --protect test --max 1"), /put back: test\/a/);
+      assert.equal(box.peek("test/a"), "1\n");
+    });
+  }
+});
+
+sideBySide("after a crash", () => {
+  for (const [when, replies, status] of [
+    ["between calls, what the user saves stays", [bash("touch bad; rm old"), HANG], " M notes\n"],
+    ["in a call, its changes are the round's", [bash("touch bad; rm old; sleep 60")], ""],
+  ]) {
+    scenario(when, { files, script: steps(...replies, say("Done.")) }, async (box) => {
       const git = commitAll(box);
       let pi = await startPi(box);
       await pi.type(BEST);
-      await until(() => !box.peek("old"));
-      await sleep(300);
+      await until(() => !box.peek("old") && box.requests.length === replies.length);
       await pi.kill();
-      box.write({ notes: "two\n", mine: "1" });
-      rmSync(join(box.project, "test/a"));
+      if (status) box.write({ notes: "two\n" });
       pi = await startPi(box, "--continue");
       await pi.notice(/--max limit/);
-      assert.equal(git("status", "--short"), " M notes\n D test/a\n?? mine\n");
-    },
-  );
+      assert.equal(git("status", "--short"), status);
+    });
+  }
 });
 
 sideBySide("--protect holds while the model answers a message", () => {
@@ -125,18 +174,18 @@ sideBySide("--protect holds while the model answers a message", () => {
 
 sideBySide("nothing is undone unsaid", () => {
   scenario(
-    "of many files, the unnamed come first, and a command lists all",
+    "of many files, those from before and the unnamed come first, and a command lists all",
     {
       files: { ...files, "make.sh": "echo 2 > zz" },
-      script: doing("touch bad a b c d e f g h i j; sh make.sh"),
+      script: doing("touch bad a b c d e f g h i j; sh make.sh; rm old"),
     },
     async (box) => {
       commitAll(box);
       const text = await run(box, BEST);
-      const [, command] = /taken back: zz, a, .* and 4 more\. To list all:\n(.*)/.exec(text);
+      const [, command] = /taken back: old, zz, a, .* and 5 more\. To list all:\n(.*)/.exec(text);
       assert.equal(
         execFileSync("sh", ["-c", command], { cwd: box.project, encoding: "utf8" }).trim().split("\n").length,
-        12,
+        13,
       );
       paste(box, "To get a file back", text.replace(":/FILE", ":/zz"));
       assert.equal(box.peek("zz"), "2\n");
@@ -190,15 +239,35 @@ sideBySide("nothing is undone unsaid", () => {
     },
   );
 
+  for (const [first, second] of [
+    [BEST, BEST],
+    [BEST, "/loop Other work"],
+    ["/loop Other work", BEST],
+  ]) {
+    scenario(`"${second}" is refused beside "${first}"`, { files, script: () => HANG }, async (box) => {
+      commitAll(box);
+      await (await startPi(box)).type(first);
+      await box.request(1);
+      const { code, stderr } = await print({ ...box, project: join(box.project, "test") }, second);
+      assert.deepEqual([code, /git worktree add/.test(stderr), box.requests.length], [2, true, 1]);
+    });
+  }
+
   scenario(
-    "a second loop that undoes work is refused in one working tree",
-    { files, script: () => HANG },
+    "the ending gives what the files score after a take-back has left an ignored file",
+    {
+      files: { ...files, ms: "50", "data/more": "0" },
+      script: doing("echo 30 > ms", "echo 40 > data/more; touch new"),
+    },
     async (box) => {
       commitAll(box);
-      await (await startPi(box)).type(BEST);
-      await box.request(1);
-      const { code, stderr } = await print({ ...box, project: join(box.project, "test") }, BEST);
-      assert.deepEqual([code, /git worktree add/.test(stderr)], [2, true]);
+      const text = await run(
+        box,
+        "/loop Work --keep-best --minimize ms --max 2 --check 'echo ms: $(($(cat ms) + $(cat data/more)))'",
+      );
+      assert.match(text, /the files score 70 now[^]*The best was 30 after round 1/);
+      const { best, formerBest } = box.custom("pi-loop-result")[0];
+      assert.deepEqual([best, formerBest], [70, 30]);
     },
   );
 });

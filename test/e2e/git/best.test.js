@@ -58,7 +58,7 @@ sideBySide("--keep-best", () => {
         false,
         "tried\n",
       ]);
-      assert.equal(box.peek("../checks"), "0 \n0 \n1 100\n1 100\n2 60\n3 60\n4 60\n5 60\n5 60\n6 40\n");
+      assert.equal(box.peek("../checks"), "0 \n0 \n1 100\n1 100\n2 60\n3 60\n4 60\n5 60\n5 60\n6 40\n6 40\n");
       assert.equal(git("log", "--format=%s"), "By the model\nStart\n");
       assert.equal(subjects(git).filter((subject) => subject.startsWith("Round ")).length, 6);
       assert.equal(git("show", `${chainIn(git)}^{/^Round 2}:ms`), "90\n");

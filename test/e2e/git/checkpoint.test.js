@@ -156,7 +156,7 @@ sideBySide("--protect", () => {
       assert.deepEqual([code, box.requests.length], [0, 4]);
       assert.equal(git("status", "--short"), "?? fixed\n?? kept\n");
       for (const text of [stderr, box.requests[2].instruction])
-        assert.match(text, /put back: test\/data, test\/new, test\/run\.sh/);
+        assert.match(text, /put back: test\/data, (test\/(new|run\.sh)\W+){2}/);
       assert.match(git("log", "-p", chainIn(git)), /^\+exit 0/m);
     },
   );

@@ -234,7 +234,7 @@ sideBySide("no surprise afterwards", () => {
       assert.match((await box.round(2)).instruction, /HEAD or the index still holds the version of ms/);
       assert.match(
         stderr,
-        /loop is off[^]*HEAD or the index holds work that was taken back, in ms\. .*commit/,
+        /loop is off[^]*HEAD or the index holds a version of ms that the loop has undone.*git diff HEAD/,
       );
     },
   );
@@ -246,7 +246,7 @@ sideBySide("no surprise afterwards", () => {
       commitAll(box);
       const { stderr } = await print(box, "/loop Work --protect test --max 2");
       assert.match((await box.round(2)).instruction, /HEAD or the index still holds the version of test.run/);
-      assert.match(stderr, /loop is off[^]*HEAD or the index holds work that was taken back, in test.run/);
+      assert.match(stderr, /loop is off[^]*HEAD or the index holds a version of test.run/);
       assert.equal(box.peek("test/run.sh"), files["test/run.sh"]);
     },
   );

@@ -14,14 +14,14 @@ import {
 sideBySide("a plain loop", () => {
   scenario(
     "asks git only as it starts and ends",
-    { files: { "bin/git": "#!/bin/sh\necho >> ../git-ran\nexit 1\n" }, script: rounds() },
+    { files: { ".git/HEAD": "", "bin/git": "#!/bin/sh\necho >> ../git-ran\nexit 1\n" }, script: rounds() },
     async (box) => {
       box.env.PATH = `${box.project}/bin:${box.env.PATH}`;
       const pi = await startPi(box);
       box.write({ "../git-ran": "" });
       await pi.type("/loop Work --max 5");
       await pi.notice(/--max limit/);
-      assert.equal(box.peek("../git-ran").length, 2);
+      assert.equal(box.peek("../git-ran").length, 2, "HEAD and the status, and without them no more");
     },
   );
 

@@ -1,0 +1,97 @@
+// Follows Pi's `edit` and `write` tools through the one file that they name, which spares two snapshots.
+import * as fs from "node:fs";
+import { basename, dirname, join, resolve } from "node:path";
+import type { State } from "../../index.ts";
+import { realPath, relativePath } from "../files.ts";
+import {
+  type Entries,
+  type Entry,
+  fieldsOf,
+  foldersAbove,
+  fromBytes,
+  isBlob,
+  isSame,
+  NEW_FOLDER,
+  toBytes,
+} from "./entries.ts";
+import { LARGEST_UNTRACKED, lstatOf } from "./ignored.ts";
+import { Repository } from "./repository.ts";
+
+/** After so many files, a snapshot is taken, so that the stored record stays small. */
+const MOST_EDITS = 20;
+/** Pi rewrites these forms of a path before it uses it. */
+const REWRITTEN_PATH = /^[@~]|^file:|[^\S ]/;
+
+type Edits = State["edits"];
+
+/** The true name of a file that need not exist yet. */
+function trueName(path: string): string {
+  return lstatOf(path) || dirname(path) === path
+    ? realPath(path)
+    : join(trueName(dirname(path)), basename(path));
+}
+
+/** Undefined if the file is not there, and null if only a snapshot can say what writing it changes. */
+async function readEntry(repository: Repository, path: string): Promise<Entry | null | undefined> {
+  const stat = lstatOf(repository.at(path));
+  if (!stat) return undefined;
+  if (stat === "unreadable" || !stat.isFile() || stat.nlink > 1 || stat.size > LARGEST_UNTRACKED) return null;
+  return { mode: stat.mode, id: await repository.store(fs.readFileSync(repository.at(path))) };
+}
+
+/** The edits with this call's file marked as open. Nothing if a snapshot is needed, as when the user has changed that file. */
+export async function openEdit(
+  repository: Repository,
+  last: Entries,
+  edits: Edits,
+  named: string,
+): Promise<Edits | undefined> {
+  if (REWRITTEN_PATH.test(named) || Object.keys(edits).length >= MOST_EDITS) return undefined;
+  const path = toBytes(relativePath(realPath(repository.root), trueName(resolve(repository.ctx.cwd, named))));
+  const isElsewhere =
+    /(?:^|\/)(?:\.\.|\.git)(?:\/|$)|:/.test(path) ||
+    foldersAbove(path).some((folder) => last.has(`${folder}/.git`));
+  if (isElsewhere) return undefined;
+  const known = Object.hasOwn(edits, path) ? edits[path] : last.get(path);
+  if (known === null) return edits;
+  // A file that no snapshot holds may be private, and is not read.
+  const isUnchanged = isBlob(known)
+    ? isSame(known, (await readEntry(repository, path)) ?? undefined)
+    : !lstatOf(repository.at(path));
+  return isUnchanged && (!known || isBlob(known)) ? { ...edits, [path]: null } : undefined;
+}
+
+/** Notes what each open file holds now. A new one that git ignores is dropped. */
+export async function closeEdits(repository: Repository, last: Entries, edits: Edits): Promise<Edits> {
+  const closed = new Map(Object.entries(edits));
+  for (const [path, entry] of Object.entries(edits)) {
+    if (entry) continue;
+    closed.delete(path);
+    const listing = [
+      "ls-files",
+      "-zo",
+      "-X",
+      repository.own("ignored"),
+      "--",
+      `:(literal)${fromBytes(path)}`,
+    ];
+    const [name] = last.has(path)
+      ? [path]
+      : fieldsOf(await repository.run(listing, { index: repository.own("none") }));
+    if (name) closed.set(name, (await readEntry(repository, name)) ?? null);
+  }
+  return Object.fromEntries(closed);
+}
+
+/** The last snapshot with the edits laid over it. A file whose edit is still open counts as it is `now`. */
+export function withEdits(last: Entries, edits: Edits, now: Entries): Entries {
+  const entries = new Map(last);
+  for (const [path, noted] of Object.entries(edits)) {
+    const entry = noted ?? now.get(path);
+    if (!entry) continue;
+    entries.set(path, entry);
+    for (const folder of foldersAbove(path))
+      if (!entries.has(folder)) entries.set(folder, now.get(folder) ?? NEW_FOLDER);
+  }
+  return entries;
+}
