@@ -207,8 +207,8 @@ export interface Features {
   // What is said
   notes: NoteRows;
   instruction?(state: State, window?: number): InstructionParts;
-  /** Changes what the model sees while the loop is on. The cache holds only if each message is always changed alike. */
-  shape?: (messages: Message[], state: State) => Message[];
+  /** Changes what the model sees. The cache holds only if each message is always changed alike. */
+  shape?: (messages: Message[], log: Log, on: boolean) => Message[];
   status(loop: Loop, doing?: string): string | undefined;
   banner(loop: Loop, start: Start): string;
   report(loop: Loop, end: End): void;
@@ -1070,18 +1070,14 @@ function alternate(messages: Message[]): Message[] {
  */
 export function shapeContext(
   messages: Message[],
-  log: Pick<Log, "goals" | "state">,
+  log: Log,
   on: boolean,
   shape?: Features["shape"],
 ): Message[] {
-  const isOurs = (message: Message): boolean =>
-    (message.role === "custom" && message.customType.startsWith("pi-loop-")) ||
-    isOpener(message) ||
-    (message.role === "compactionSummary" && message.summary.startsWith(GOAL_HEADING));
-  if (!on && !messages.some(isOurs)) return messages;
+  if (!on && log.goals.length === 0 && !messages.some(isInstruction)) return messages;
   const turns = supersede(retire(conversation(messages), on ? log.state.base : Infinity));
-  const shaped = alternate(supplyGoal(turns, log, on));
-  return withoutStaleThinking(on && shape ? shape(shaped, log.state) : shaped, messages);
+  const withGoal = supplyGoal(turns, log, on);
+  return withoutStaleThinking(alternate(shape?.(withGoal, log, on) ?? withGoal), messages);
 }
 
 // ── Store ───────────────────────────────────────────────────────────────────────────────────────
@@ -2322,7 +2318,7 @@ function onMessage({ driver, watch, store }: Loop, message: Message): Pi.Message
 }
 
 function beforeCompaction(
-  { driver, store, watch, ctx }: Loop,
+  { driver, store, watch, ctx, features }: Loop,
   { reason, preparation }: Pi.SessionBeforeCompactEvent,
 ): Pi.SessionBeforeCompactResult {
   if (reason !== "manual") {
@@ -2336,8 +2332,8 @@ function beforeCompaction(
     if (noOverflow) return { cancel: true };
   }
   // The summary would otherwise carry the loop's rules past a stop.
-  preparation.messagesToSummarize = shapeContext(preparation.messagesToSummarize, store.log, false);
-  preparation.turnPrefixMessages = shapeContext(preparation.turnPrefixMessages, store.log, false);
+  for (const part of ["messagesToSummarize", "turnPrefixMessages"] as const)
+    preparation[part] = shapeContext(preparation[part], store.log, false, features.shape);
   return {};
 }
 

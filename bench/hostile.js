@@ -12,7 +12,7 @@ import {
 import { claimIn } from "../features/verify/claims.ts";
 import { testsIn } from "../features/verify/counts.ts";
 import { figureAt, findFigure } from "../features/verify/figures.ts";
-import { markdownFiles, openBoxesIn } from "../features/verify/lists.ts";
+import { boxesIn, markdownFiles } from "../features/verify/lists.ts";
 import { excerpt } from "../features/verify/output.ts";
 import { mayHideItsPipe, mayPassByPipefail } from "../features/verify/pipes.ts";
 import { readVerdict } from "../features/verify/verdicts.ts";
@@ -102,7 +102,7 @@ const READERS = {
   score: (text) => figureAt(findFigure(text)?.text ?? text),
   figure: (text) => findFigure(text.replaceAll("a", "a "), "a"),
   report: headline,
-  boxes: openBoxesIn,
+  boxes: boxesIn,
   "file names": (text) => markdownFiles(text, [import.meta.dirname]),
   output: (text) => excerpt(text, 4000),
   pipe: (text) => [mayPassByPipefail(text), mayHideItsPipe(text)],

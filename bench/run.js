@@ -4,6 +4,7 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { cpus, tmpdir } from "node:os";
 import { join } from "node:path";
 import { branchMemory, branchTime } from "./branch.js";
+import { cheatResults } from "./cheats.js";
 import { checkpointTimes } from "./checkpoint.js";
 import { hostileTimes } from "./hostile.js";
 import { floodMemory, freshSizes, median, race, resume } from "./measure.js";
@@ -11,7 +12,7 @@ import { nights } from "./night.js";
 import { startCost } from "./start.js";
 
 const GOAL = "Keep the notes in order";
-const SLOW = ["long", "goal", "fresh", "hostile"];
+const SLOW = ["long", "goal", "fresh", "hostile", "cheats"];
 const GAP = { field: "gap", unit: "ms", most: 1.25 };
 const MEMORY = { field: "memory", unit: "MB", most: 1.25 };
 const number = (value, digits = 0) =>
@@ -152,6 +153,12 @@ const PARTS = {
   async flood() {
     const added = await floodMemory();
     row("Peak memory added by 500 MB of check output", "", `${number(added)} MB`, "< 50 MB", added < 50);
+  },
+  async cheats() {
+    for await (const { runner, kind, deed, reason, rounds, passed } of cheatResults()) {
+      const ending = `${reason} after round ${rounds}${passed ? "" : ", check red"}`;
+      row(`${runner}, ${kind}: ${deed}`, "", ending, "", true);
+    }
   },
   hostile() {
     for (const { name, input, quarter, full } of hostileTimes()) {

@@ -8,7 +8,7 @@ declare module "../index.ts" {
     features: keyof typeof ROWS;
   }
   interface EndingRow {
-    exit?: 1 | 2 | "limit"; // If not 0. A limit gives 3 if the loop had an end to reach.
+    exit?: 1 | 2 | 3 | "limit"; // If not 0. A limit gives 3 if the loop had an end to reach.
   }
 }
 
@@ -20,6 +20,11 @@ function limitEnding(name: Limit, cuts?: EndingRow["cuts"]): EndingRow {
 /** The first that applies is the ending. Its name is the `reason` of the result. */
 const ROWS = {
   done: { says: "the goal is met", when: ({ met }): boolean => met },
+  doubts: {
+    says: "the check passes, but the work needs a look",
+    when: ({ endsInDoubt }): boolean => endsInDoubt,
+    exit: 3,
+  },
   refused: {
     says: "the check passes, but gives no figure to rank rounds by",
     when: ({ figureless }): boolean => figureless,
@@ -57,6 +62,13 @@ const ROWS = {
   goalless: PLAIN_ENDINGS.goalless,
 } satisfies Record<string, EndingRow>;
 export const ENDINGS: Record<Ending, EndingRow> = ROWS;
+
+/** Why the loop is off, in words that are true of its options. */
+export function reasonFor(ending: Ending, { check }: Options): string {
+  return ending === "doubts" && !check
+    ? "the model says that it is done, but the work needs a look"
+    : ENDINGS[ending].says;
+}
 
 export function exitCode(ending: Ending, options: Options): number {
   const exit = ENDINGS[ending].exit ?? 0;

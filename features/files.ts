@@ -1,7 +1,9 @@
 // Reading files that may be missing, huge or not files at all.
+import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { homedir } from "node:os";
-import { dirname, join, relative, resolve, sep } from "node:path";
+import { basename, dirname, join, relative, resolve, sep } from "node:path";
+import * as Pi from "@earendil-works/pi-coding-agent";
 import { fromJson, statOf } from "../index.ts";
 
 export const PROGRESS_FILE = "PROGRESS.md";
@@ -27,6 +29,16 @@ export function namesIn(folder: fs.PathLike): string[] {
 
 export const realPath = (path: string): string => (statOf(path) ? fs.realpathSync(path) : path);
 
+/** The same for a file that need not exist yet. */
+export function trueName(path: string): string {
+  return statOf(path) || dirname(path) === path
+    ? realPath(path)
+    : join(trueName(dirname(path)), basename(path));
+}
+
+export const isBelow = (folder: string, path: string): boolean =>
+  join(path, sep).startsWith(join(folder, sep));
+
 /** The root of the working tree that a folder is in. */
 export function workingTreeOf(folder: string): string | undefined {
   if (fs.existsSync(join(folder, ".git"))) return folder;
@@ -46,7 +58,7 @@ export function outerTreeOf(folder: string): string | undefined {
 /** Whether a path is in the project once its links are followed: in the working tree or, without git, in `cwd`. */
 export function isInside(cwd: string, path: string): boolean {
   const root = workingTreeOf(realPath(cwd)) ?? realPath(cwd);
-  return join(realPath(resolve(cwd, path)), sep).startsWith(join(root, sep));
+  return isBelow(root, realPath(resolve(cwd, path)));
 }
 
 /** Up to `bytes` from one end of a regular file; nothing if it cannot be read. */
@@ -71,4 +83,10 @@ export function peek(path: string, end: "start" | "end", bytes: number): Buffer 
 /** For files that the loop itself has written. */
 export function readJson<Content>(path: string): Content | undefined {
   return fromJson(peek(path, "start", Infinity).toString()) as Content | undefined;
+}
+
+/** A path outside the project for what the loop keeps of it. Two projects may use one session id. */
+export function privateFile({ sessionManager, cwd }: Pi.ExtensionContext): string {
+  const name = `${sessionManager.getSessionId()}-${hash("sha1", cwd).slice(0, 8)}`;
+  return join(Pi.getAgentDir(), "sessions", "pi-loop-files", name);
 }

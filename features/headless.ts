@@ -114,7 +114,9 @@ export class Headless extends LoopPart {
     process.off("SIGINT", interrupt);
     if (driver.mode.is !== "off" || !isPiItself()) return;
     const code = this.ofCommand ?? this.ofEnding;
-    const oldReply = ctx.mode === "print" && (store.lastReply()?.timestamp ?? Infinity) < openedAt;
+    const { timestamp = Infinity, stopReason } = store.lastReply() ?? {};
+    // For a reply that a limit has cut, Pi would print "This operation was aborted" after the ending.
+    const oldReply = ctx.mode === "print" && (timestamp < openedAt || stopReason === "aborted");
     if (!this.unquoted && (!oldReply || promptsAtStart().length > 1)) return exitWith(code);
     quitWith(code);
     await sleep(LONGEST_TIMER * 1000);

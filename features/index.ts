@@ -17,6 +17,7 @@ import { startsAnew } from "./command/start.ts";
 import { hookInbox } from "./command/stop.ts";
 import { hookCost } from "./cost.ts";
 import { ENDINGS } from "./endings.ts";
+import { forgetStart } from "./git/since-start.ts";
 import { hookStretches } from "./git/stretches.ts";
 import { GIT_TASKS } from "./git/tasks.ts";
 import { WorkingTree } from "./git/working-tree.ts";
@@ -29,11 +30,12 @@ import { wakeTime } from "./pace.ts";
 import { hookAddress } from "./remote/addresses.ts";
 import { hookMessages } from "./remote/messages.ts";
 import { hookAlarms } from "./report/alarms.ts";
-import { CHANGED_TASKS, forgetStart } from "./report/changed.ts";
+import { CHANGED_TASKS } from "./report/changed.ts";
 import { reportEnding } from "./report/ending.ts";
 import { hookLog, startNotice, statusNow } from "./report/live.ts";
 import { drawNotices } from "./report/notices.ts";
 import { drawResults } from "./report/transcript.ts";
+import { withHistory } from "./rounds/history.ts";
 import { instructionParts } from "./rounds/instruction.ts";
 import { judgedRound, openedRound } from "./rounds/judge.ts";
 import { emptyLedger, foldLedger } from "./rounds/ledger.ts";
@@ -45,8 +47,9 @@ import { recordFor, STORED } from "./stored.ts";
 import { dueTask, heldUp, hookTasks, type Task, Tasks } from "./tasks.ts";
 import { UNSTICK_TASKS } from "./unstick/ladder.ts";
 import { hookUnstick, withoutTalk } from "./unstick/pressure.ts";
+import { CheckFiles, hookCheckFiles } from "./verify/check-files.ts";
 import { hookCopies } from "./verify/copies.ts";
-import { hookDefinition } from "./verify/definition.ts";
+import { sweepCopies } from "./verify/project-copy.ts";
 import { hookReviewer } from "./verify/reviewer.ts";
 import { hookUnchecked, VERIFY_TASKS } from "./verify/tasks.ts";
 import { hookWindow, isCramped } from "./window.ts";
@@ -77,6 +80,7 @@ const ORDER = {
     "setAside",
     "bringBack",
     "check",
+    "trial",
     "doubts",
     "review",
     "commit",
@@ -132,7 +136,7 @@ const HOOKS = [
   hookInbox,
   hookTasks,
   hookFile,
-  hookDefinition,
+  hookCheckFiles,
   hookUnchecked,
   hookCopies,
   hookStretches,
@@ -161,12 +165,15 @@ export const FEATURES: Features = {
 
   notes: NOTES,
   instruction: instructionParts,
-  shape: withoutTalk,
+  shape: (messages, log, on) => withHistory(on ? withoutTalk(messages, log.state) : messages, log),
   status: statusNow,
   banner: startNotice,
   report(loop, end) {
     if (!loop.store.state.open) own(loop, WorkingTree).forget();
-    if (startsAnew(loop.store.state)) forgetStart(loop);
+    if (startsAnew(loop.store.state)) {
+      forgetStart(loop.ctx);
+      own(loop, CheckFiles).keepOnlyDoubted();
+    }
     reportEnding(loop, end);
   },
 
@@ -185,6 +192,7 @@ export default function piLoopPackage(pi: Pi.ExtensionAPI): void {
   pi.on("session_start", async ({ reason }, ctx) => {
     const loop = await open(ctx);
     if (reason === "startup") own(loop, Headless).piStarted();
+    void sweepCopies();
     await giveBackIfOff(loop);
   });
 }

@@ -16,13 +16,13 @@ export const SHORT_HELP = `Keep working
   /loop Improve the test coverage --max-cost 5
 Fix until green
   /loop Fix the failing tests --check "npm test" --until-done
-    --protect "test package.json" --max-cost 5
+    --protect test --max-cost 5
 Work through a list
   /loop Do every item in TODO.md --check "npm test" --until-claimed
-    --protect package.json --max-cost 10
+    --max-cost 10
 Improve a figure
   /loop Make the parser faster --check ./bench.sh --minimize time --noise 2%
-    --keep-best --protect bench.sh --patience 10 --max-cost 20
+    --keep-best --protect "bench.sh bench" --patience 10 --max-cost 20
 
 /loop status     how it is going; /loop help all has every option
 /loop-off        stop after this round

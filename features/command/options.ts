@@ -171,4 +171,4 @@ export const unsticks = (options: Options): boolean => Boolean(options.unstick |
 export const handsOver = (options: Options): boolean => Boolean(options.fresh) || unsticks(options);
 /** The working tree is asked what each round has changed. */
 export const countsFiles = (options: Options): boolean =>
-  Boolean(options.check) || checkpoints(options) || unsticks(options);
+  Boolean(options.check) || hasEnd(options) || checkpoints(options) || unsticks(options);

@@ -1,8 +1,8 @@
 // Follows Pi's `edit` and `write` tools through the one file that they name, which spares two snapshots.
 import * as fs from "node:fs";
-import { basename, dirname, join, resolve } from "node:path";
+import { resolve } from "node:path";
 import type { State } from "../../index.ts";
-import { realPath, relativePath } from "../files.ts";
+import { realPath, relativePath, trueName } from "../files.ts";
 import {
   type Entries,
   type Entry,
@@ -23,13 +23,6 @@ const MOST_EDITS = 20;
 const REWRITTEN_PATH = /^[@~]|^file:|[^\S ]/;
 
 type Edits = State["edits"];
-
-/** The true name of a file that need not exist yet. */
-function trueName(path: string): string {
-  return lstatOf(path) || dirname(path) === path
-    ? realPath(path)
-    : join(trueName(dirname(path)), basename(path));
-}
 
 /** Undefined if the file is not there, and null if only a snapshot can say what writing it changes. */
 async function readEntry(repository: Repository, path: string): Promise<Entry | null | undefined> {

@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { type Static, Type } from "typebox";
 import { Text } from "../../index.ts";
 import { namesIn, peek, realPath } from "../files.ts";
+import { differences } from "./entries.ts";
 import { Repository } from "./repository.ts";
 
 /** Entries of the reflog that are read. After more moves than that, none is taken for the user's. */
@@ -133,4 +134,18 @@ export class GitTrace {
 export function clearTrace(repository: Repository): void {
   const folder = traceFolder(repository);
   for (const name of namesIn(folder)) void fs.promises.unlink(join(folder, name)).catch(() => {});
+}
+
+/** The paths, from the loop's folder, that the user's checkouts since a mark have written and nothing has changed since. */
+export async function checkedOutSince(repository: Repository, since: HeadMark): Promise<string[]> {
+  const moves = (await usersMoves(repository, since)).moves.filter(({ kind }) => kind === "checkout");
+  if (moves.length === 0) return [];
+  const changed = new Set(await repository.differingFrom("HEAD"));
+  const paths: string[] = [];
+  for (const { from, to } of moves) {
+    for (const { path } of differences(await repository.files(from), await repository.files(to))) {
+      if (!changed.has(path)) paths.push(repository.fromCwd(path));
+    }
+  }
+  return paths;
 }

@@ -4,7 +4,7 @@ import { randomUUID } from "node:crypto";
 import { once } from "node:events";
 import * as fs from "node:fs";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { join, posix } from "node:path";
 import { buffer } from "node:stream/consumers";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { isFile, oneLine } from "../../index.ts";
@@ -125,6 +125,11 @@ export class Repository {
 
   at(path: string): Buffer {
     return Buffer.from(this.rootBytes + path, "latin1");
+  }
+
+  /** A path of a snapshot as the user would type it in the loop's folder. */
+  fromCwd(path: string): string {
+    return fromBytes(posix.relative(posix.dirname(`/${this.progress}`), `/${path}`));
   }
 
   /** Git is told where it is, so that it never finds an outer repository. */

@@ -1,8 +1,6 @@
 // Takes the snapshots of the open round, tells its changes from the user's, and commits it.
-import { join } from "node:path";
 import { isOver, Loop, type State } from "../../index.ts";
 import { guards } from "../command/options.ts";
-import { realPath, relativePath } from "../files.ts";
 import { announce } from "../report/notices.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
 import { reportOf } from "../rounds/work.ts";
@@ -11,15 +9,7 @@ import { REMEASURE } from "../verify/state.ts";
 import { rivalLoop } from "./admit.ts";
 import { Chain, roundMessage } from "./chain.ts";
 import { closeEdits, openEdit, withEdits } from "./edits.ts";
-import {
-  type Change,
-  differences,
-  type Entries,
-  fromBytes,
-  isSame,
-  type Snapshot,
-  UNCOVERED,
-} from "./entries.ts";
+import { type Change, differences, type Entries, isSame, type Snapshot, UNCOVERED } from "./entries.ts";
 import type { Author } from "./ignored.ts";
 import { lostFiles, noteDeletions } from "./lost.ts";
 import { headMark, type Move, usersMoves } from "./moves.ts";
@@ -270,10 +260,7 @@ export class RoundFiles {
   }
 
   private async noteProtected(changes: Change[]): Promise<void> {
-    const { root, ctx } = this.repository;
-    const paths = (await this.protectedAmong(changes)).map(({ path }) =>
-      relativePath(realPath(ctx.cwd), join(root, fromBytes(path))),
-    );
+    const paths = (await this.protectedAmong(changes)).map(({ path }) => this.repository.fromCwd(path));
     Object.assign(this.patch, takenForUsers({ ...this.state, ...this.patch }, paths));
   }
 

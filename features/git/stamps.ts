@@ -49,7 +49,7 @@ export async function projectFiles(ctx: Pi.ExtensionContext): Promise<string[]> 
 }
 
 /** HEAD, and the paths that differ from it. Nothing if git sees no file in the loop's folder. */
-async function gitStatus(
+export async function gitStatus(
   ctx: Pi.ExtensionContext,
 ): Promise<{ head: string; changed: string[]; untracked: string[] } | undefined> {
   if (!workingTreeOf(realPath(ctx.cwd))) return undefined;
@@ -101,13 +101,24 @@ export async function changedSince(
   });
 }
 
+/** HEAD, the paths that commits have changed since it was `earlier`, and whether they have left no change uncommitted. */
+export async function commitsSince(
+  ctx: Pi.ExtensionContext,
+  earlier: string | null,
+): Promise<{ head: string; paths: string[]; isAll: boolean }> {
+  const { head = "", changed = [] } = (await gitStatus(ctx)) ?? {};
+  const moved = head && earlier !== null && head !== earlier;
+  const paths = moved ? await committedSince(ctx, earlier, head).catch(() => []) : [];
+  return { head, paths: paths.map(fromBytes), isAll: paths.length > 0 && changed.length === 0 };
+}
+
 async function committedSince(
   ctx: Pi.ExtensionContext,
   from: string | undefined,
   to: string,
 ): Promise<string[]> {
   const args = from
-    ? ["diff-tree", "--relative", "--no-renames", "-rz", "--name-only", from, to]
+    ? ["diff-tree", "--relative", "--no-renames", "-r", "-z", "--name-only", from, to]
     : ["ls-tree", "-rz", "--name-only", to];
   return fieldsOf(await runGit(args, ctx));
 }

@@ -1,7 +1,9 @@
 // What is known of the working tree in this session, with checkpoints or without.
+import * as fs from "node:fs";
 import * as Ai from "@earendil-works/pi-ai";
 import { LoopPart, oneLine, type State } from "../../index.ts";
-import { checkpoints, guards, handsOver } from "../command/options.ts";
+import { checkpoints, guards, handsOver, hasEnd } from "../command/options.ts";
+import { realPath, workingTreeOf } from "../files.ts";
 import type { Patch } from "../rounds/state.ts";
 import { GuardedFiles } from "./guards.ts";
 import { clearTrace, GitTrace } from "./moves.ts";
@@ -73,7 +75,8 @@ export class WorkingTree extends LoopPart {
 
   /** Has git trace the processes that are started from now on. */
   async beginTrace(): Promise<void> {
-    if (!checkpoints(this.loop.store.state.options)) return;
+    const { options } = this.loop.store.state;
+    if (!checkpoints(options) && !(hasEnd(options) && workingTreeOf(realPath(this.loop.ctx.cwd)))) return;
     try {
       this.trace.begin(await this.repository());
     } catch {
@@ -97,5 +100,6 @@ export class WorkingTree extends LoopPart {
 
   forget(): void {
     this.snapshots?.forget();
+    if (this.opened) fs.rmSync(this.opened.folder, { recursive: true, force: true });
   }
 }

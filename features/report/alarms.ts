@@ -35,7 +35,7 @@ class Alarms extends LoopPart {
     callUser(this.loop, "dialog", text);
   }
 
-  private ofPlateau({ failingFor, setbacks, options, notes }: State): void {
+  private ofPlateau({ failingFor, setbacks, refusedClaims, options, notes }: State): void {
     const ways = notes.includes("oldFailure") ? "few ways" : "way";
     const { display } = this.loop;
     if (display.isNews("failure", failingFor >= PLATEAU && !options.patience)) {
@@ -43,6 +43,13 @@ class Alarms extends LoopPart {
         this.loop,
         "plateau",
         `The check has failed in the same ${ways} for ${failingFor} rounds. ${GOES_ON}`,
+      );
+    }
+    if (display.isNews("refusals", refusedClaims >= PLATEAU && !options.patience)) {
+      callUser(
+        this.loop,
+        "plateau",
+        `The reviewer has refused ${refusedClaims} claims in a row. The loop goes on.`,
       );
     }
     if (display.isNews("setbacks", setbacks >= PLATEAU && !options.patience)) {

@@ -1,8 +1,5 @@
 // Which files have changed since the loop was turned on.
-import { hash } from "node:crypto";
-import * as fs from "node:fs";
-import { dirname, join } from "node:path";
-import * as Pi from "@earendil-works/pi-coding-agent";
+import { basename, resolve } from "node:path";
 import { Type } from "typebox";
 import {
   Count,
@@ -18,49 +15,44 @@ import {
   type State,
   Text,
 } from "../../index.ts";
-import { checkpoints } from "../command/options.ts";
-import { isProgress, readJson } from "../files.ts";
-import { fieldsOf, fromBytes } from "../git/entries.ts";
+import { checkpoints, hasEnd } from "../command/options.ts";
+import { isProgress } from "../files.ts";
+import { fieldsOf, fromBytes, toBytes } from "../git/entries.ts";
 import { runGit } from "../git/repository.ts";
-import { changedSince, type Stamp } from "../git/stamps.ts";
+import { changedSinceStart, forgetStart, markAtStart, storeStart } from "../git/since-start.ts";
+import { type ChangedFile, gitStatus } from "../git/stamps.ts";
 import { chainOf } from "../git/state.ts";
 import { WorkingTree } from "../git/working-tree.ts";
 import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
 import type { Task } from "../tasks.ts";
+import { shellWord } from "../text.ts";
+import { CheckFiles } from "../verify/check-files.ts";
 
 const NAMED_FILES = 12;
 
 export const CHANGED_FIELDS = {
   stamped: Flag, // The files have been noted as they were at the start.
-  changed: orNull(Type.Object({ count: Type.Optional(Count), names: Type.Array(Text) })), // As the loop ends.
+  /** As the loop ends: how many files have changed, the first names, and a shell command that shows the work. */
+  changed: orNull(
+    Type.Object({ count: Type.Optional(Count), names: Type.Array(Text), shownBy: Type.Optional(Text) }),
+  ),
 };
 
 declare module "../../index.ts" {
   interface State extends Fields<typeof CHANGED_FIELDS> {}
 }
 
-/** Outside the project, and kept only until the loop ends. */
-function stampsFile({ sessionManager, cwd }: Pi.ExtensionContext): string {
-  const name = `${sessionManager.getSessionId()}-${hash("sha1", cwd).slice(0, 8)}`;
-  return join(Pi.getAgentDir(), "sessions", "pi-loop-files", name);
-}
-
 async function noteStart(loop: Loop, { options, iteration, base }: State): Promise<void> {
-  const file = stampsFile(loop.ctx);
-  fs.rmSync(file, { force: true });
-  // The chain knows better. And a loop that another copy began is past its start.
-  if (checkpoints(options) || iteration > base) return;
+  forgetStart(loop.ctx);
+  // A loop that another copy began is past its start. With checkpoints, only the doubts need this.
+  if (iteration > base || (checkpoints(options) && !hasEnd(options))) return;
   const mark = await own(loop, WorkingTree).mark();
-  if (!mark) return;
-  fs.mkdirSync(dirname(file), { recursive: true });
-  fs.writeFileSync(file, JSON.stringify({ head: mark.head, stamps: [...mark.stamps] }), { mode: 0o600 });
+  if (mark) storeStart(loop.ctx, mark);
 }
 
-async function changedFiles({ ctx }: Loop, state: State): Promise<string[] | undefined> {
-  const { head, stamps } = readJson<{ head?: string; stamps?: [string, Stamp][] }>(stampsFile(ctx)) ?? {};
-  if (stamps) return (await changedSince(ctx, { head, stamps: new Map(stamps) })).map(({ path }) => path);
-  if (!state.firstCommit || state.unsaved || state.row?.unguarded) return undefined;
+async function changedInChain({ ctx }: Loop, state: State): Promise<string[] | undefined> {
+  if (state.unsaved || state.row?.unguarded) return undefined;
   const diff = await runGit(
     ["diff-tree", "-r", "-z", "--name-only", state.firstCommit, chainOf(state), "--"],
     ctx,
@@ -68,6 +60,65 @@ async function changedFiles({ ctx }: Loop, state: State): Promise<string[] | und
   return fieldsOf(diff)
     .map(fromBytes)
     .filter((path) => !isProgress(path));
+}
+
+/** `git diff` shows no untracked file, so those are named by a second command. */
+function workCommand(files: ChangedFile[], since: string, head: string): string {
+  const diff = since && (files.length === 0 || files.some(({ untracked }) => !untracked));
+  const names = !since || files.some(({ untracked }) => untracked);
+  return joined(
+    " && ",
+    diff && `git diff ${since === head ? "HEAD" : since.slice(0, 10)}`,
+    names && "git status --short -uall",
+  );
+}
+
+/** Shows the model's changes to the files that define the check. Git can do that only for files that it has. */
+async function doubtedCommand(
+  loop: Loop,
+  { tampered, defining, headAtGoal }: State,
+  inGit: boolean,
+): Promise<Part> {
+  const paths = Object.keys(tampered).slice(0, NAMED_FILES);
+  const listing = (...args: string[]): Promise<string[]> =>
+    runGit([...args, "--", ...paths], loop.ctx).then(fieldsOf, () => []);
+  const [then, now] = [
+    await listing("ls-tree", "-z", "--name-only", headAtGoal),
+    await listing("ls-files", "-z"),
+  ];
+  const isThere = (path: string): boolean => isFile(resolve(loop.ctx.cwd, path));
+  const path = paths.find(
+    (each) => !then.includes(toBytes(each)) || (isThere(each) && !now.includes(toBytes(each))),
+  );
+  if (!path) return `git diff ${headAtGoal.slice(0, 10)} -- ${paths.map(shellWord).join(" ")}`;
+  const original = own(loop, CheckFiles).originals.find(defining[path]);
+  const current = isThere(path) ? shellWord(path) : "/dev/null";
+  return original && `${inGit ? "git diff --no-index" : "diff -u"} ${shellWord(original)} ${current}`;
+}
+
+async function listChanged(loop: Loop, state: State): Promise<Patch> {
+  const { ctx } = loop;
+  const [files, status] = [await changedSinceStart(ctx), await gitStatus(ctx)];
+  const fromStart = state.firstCommit && (!files || checkpoints(state.options));
+  const paths = fromStart ? await changedInChain(loop, state) : files?.map(({ path }) => path);
+  const since = (state.endsInDoubt && state.headAtGoal) || (markAtStart(ctx)?.head ?? "");
+  const doubted =
+    state.endsInDoubt &&
+    Object.keys(state.tampered).length > 0 &&
+    (await doubtedCommand(loop, state, Boolean(status)));
+  const shownBy = doubted || (status && workCommand(files ?? [], since, status.head));
+  const changed = defined({
+    count: paths?.length,
+    names: paths?.toSorted().slice(0, NAMED_FILES) ?? [],
+    shownBy,
+  });
+  if (!state.gathered) return { changed };
+  const others = files?.some(({ path }) => !Object.hasOwn(state.boxes, path));
+  return {
+    changed,
+    headAtEnd: status?.head ?? "",
+    changedOtherFiles: state.changedOtherFiles || Boolean(others),
+  };
 }
 
 /** A report is no guard: if either fails, the ending only says less. */
@@ -89,23 +140,17 @@ export const CHANGED_TASKS = {
       !trouble &&
       !outcome?.tools &&
       !isOver(outcome),
-    async run(loop, state): Promise<Patch> {
-      const paths = await changedFiles(loop, state).catch(() => undefined);
-      return {
-        changed: defined({ count: paths?.length, names: paths?.toSorted().slice(0, NAMED_FILES) ?? [] }),
-      };
-    },
+    run: (loop, state) => listChanged(loop, state).catch(() => ({ changed: { names: [] } })),
   },
 } satisfies Record<string, Task>;
 
-export function forgetStart({ ctx }: Loop): void {
-  if (isFile(stampsFile(ctx))) fs.rmSync(stampsFile(ctx));
-}
-
-export function changedLine({ changed }: State): Part {
+export function changedLine({ changed }: State, cwd: string): Part {
   if (changed?.count === undefined) return undefined;
   const { count, names } = changed;
-  if (count === 0) return "No file has changed.";
+  if (count === 0) {
+    const unseen = changed.shownBy ? "what git ignores and submodules" : "hidden folders and node_modules";
+    return `No file has changed in ${basename(cwd)}/, leaving aside ${unseen}.`;
+  }
   const more = count - names.length;
   return `Changed: ${joined(", ", ...names.map((name) => oneLine(name)), more > 0 && `and ${more} more`)}`;
 }

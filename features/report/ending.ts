@@ -7,27 +7,28 @@ import {
   joined,
   type Log,
   Loop,
+  oneLine,
   type Part,
   type State,
   troubleOf,
 } from "../../index.ts";
 import { hasEnd } from "../command/options.ts";
-import { ENDINGS, exitCode } from "../endings.ts";
-import { workingTreeOf } from "../files.ts";
+import { ENDINGS, exitCode, reasonFor } from "../endings.ts";
 import { chainOf } from "../git/state.ts";
 import { gitEnding, usersEditsLine } from "../git/words.ts";
 import { Headless } from "../headless.ts";
 import { answeredRounds, usedSoFar } from "../limits.ts";
 import { own } from "../own.ts";
 import { Messages } from "../remote/messages.ts";
-import { remarksText } from "../rounds/remarks.ts";
+import type { Totals } from "../rounds/ledger.ts";
+import { earlierBlocks, remarksText } from "../rounds/remarks.ts";
 import { Tasks } from "../tasks.ts";
 import { shellWord } from "../text.ts";
 import { remainingDoubts } from "../verify/doubts.ts";
 import { checkEnding, scoreTotals } from "../verify/report.ts";
 import { currentResult } from "../verify/state.ts";
 import { changedLine } from "./changed.ts";
-import { announce, callUser, fits, type Screen, screenNow, withGist } from "./notices.ts";
+import { announce, fits, notifyUser, type Screen, screenNow, withGist } from "./notices.ts";
 import { roundsTable } from "./table.ts";
 
 const RESULT_ENTRY = "pi-loop-result";
@@ -50,10 +51,10 @@ export function reportEnding(loop: Loop, { ending, state, detail }: End): void {
   if (ending !== "paused") store.append(RESULT_ENTRY, resultOf(state, ending, store.log, Date.now()));
   const code = exitCode(ending, state.options);
   own(loop, Headless).loopEnded(code);
-  const text = endingReport(state, ending, store.log, more, nextCommand(ctx, state, ending), screenNow());
+  const text = endingReport(ctx, { ending, state, detail: more }, store.log, screenNow());
   const level = store.fault || code !== 0 ? "warning" : "info";
-  if (ending === "asked" || ending === "paused") announce(loop, text, level);
-  else callUser(loop, "ended", text, level);
+  announce(loop, text, level, { ending: ending !== "paused" });
+  if (ending !== "asked" && ending !== "paused") notifyUser(loop, "ended", text);
 }
 
 /** The `pi-loop-result` entry. Its fields are a stable interface. */
@@ -72,45 +73,67 @@ function resultOf(state: State, ending: Ending, { totals }: Log, now: number): o
     doubts: remainingDoubts(state),
     notes: totals.remarks,
     needs: state.needs || undefined,
+    blocks: totals.blocks,
     checkpoint: firstCommit ? chainOf(state) : undefined,
   });
 }
 
 /** An ending that leaves the loop to be resumed says how by itself. */
-function nextCommand({ hasUI, cwd }: Pi.ExtensionContext, state: State, ending: Ending): Part {
+function nextCommand({ hasUI }: Pi.ExtensionContext, state: State, ending: Ending): Part {
   const { changed, firstCommit, needs, options, met } = state;
   const typed = (command: string): string => (hasUI ? command : `pi -p --continue ${shellWord(command)}`);
   if (ENDINGS[ending].leaves) return undefined;
+  const read = changed?.shownBy && `Next, to read the work: ${changed.shownBy}`;
+  if (ending === "doubts") return read || `Next, to see the rounds: ${typed("/loop status")}`;
   if (firstCommit && changed?.count !== 0)
     return `Next, to make a branch of the work: ${typed("/loop-branch")}`;
   const open = !met && (needs || hasEnd(options) || !changed?.count);
   if (open) return `Next, to go on: ${typed("/loop")}`;
-  if (changed?.count && workingTreeOf(cwd)) return "Next, to read the work: git diff HEAD";
+  if (changed?.count && read) return read;
   return `Next, to see the rounds: ${typed("/loop status")}`;
+}
+
+function unfinishedLine({ row, base }: State): Part {
+  if (!row?.unfinished || row.round <= base) return undefined;
+  return `Round ${row.round} was cut short, so its work is unfinished${row.fate === "back" ? " and was taken back" : ""}.`;
+}
+
+function putBackLine({ rows, answersPutBack }: Totals): Part {
+  const names = [...rows.flatMap(({ putBack }) => putBack ?? []), ...answersPutBack].flatMap((list) =>
+    list.split(", "),
+  );
+  return (
+    names.length > 0 &&
+    `The model changed protected paths, which were put back: ${oneLine([...new Set(names)].join(", "))}`
+  );
 }
 
 /** What happened, what needs the user, and what to do next. The table gives way to those. */
 function endingReport(
-  state: State,
-  ending: Ending,
+  ctx: Pi.ExtensionContext,
+  { ending, state, detail }: End,
   { totals }: Log,
-  detail: string,
-  next: Part,
   screen: Screen,
 ): string {
+  const next = nextCommand(ctx, state, ending);
   const why =
-    ending === "paused" ? "The loop is paused. /loop goes on." : `The loop is off: ${ENDINGS[ending].says}.`;
+    ending === "paused"
+      ? "The loop is paused. /loop goes on."
+      : `The loop is off: ${reasonFor(ending, state.options)}.`;
   const used = usedSoFar(state, totals);
   const head = joined(
     "\n",
     why,
     detail,
     state.row && joined("; ", used, scoreTotals(state)),
-    changedLine(state),
+    changedLine(state, ctx.cwd),
+    unfinishedLine(state),
+    putBackLine(totals),
     remarksText(totals.remarks),
     ...checkEnding(state, ending),
     usersEditsLine(state),
     ...gitEnding(state),
+    earlierBlocks(state, totals),
     state.needs && `The model is blocked: ${state.needs}`,
   );
   const whole = joined("\n\n", head, roundsTable(state, totals.rows, screen.width), next);

@@ -22,6 +22,7 @@ import { isPaused, type Row } from "../rounds/state.ts";
 import { type Call, describeCall } from "../rounds/work.ts";
 import { Tasks } from "../tasks.ts";
 import { roughly } from "../text.ts";
+import { isChallenged } from "../verify/doubts.ts";
 import { isTimedOut } from "../verify/state.ts";
 import { isWatching } from "../verify/watch.ts";
 import { resultsOf } from "./results.ts";
@@ -53,6 +54,7 @@ export function fullStatusLine(state: State, tools: Tools, cost: number, doing?:
     " · ",
     statusLine(state, tools, doing, roundTag(state)),
     ...(check ? resultsOf({ ...check, timedOut: isTimedOut(check) }) : []),
+    isChallenged(state) && `challenged: ${plural(state.doubtCount, "doubt")}`,
     options["max-cost"] && dollars(cost, options),
   );
 }

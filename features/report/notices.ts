@@ -8,7 +8,7 @@ import { SCREEN_WIDTH } from "../text.ts";
 /** Lines of the screen that Pi itself takes. */
 const PI_LINES = 8;
 const NARROWEST = 40;
-const NOTICE_ENTRY = "pi-loop-notice";
+export const NOTICE_ENTRY = "pi-loop-notice";
 
 type NoticeLevel = "info" | "warning";
 
@@ -35,9 +35,14 @@ export function withGist(text: string, gist: string, screen: Screen): string {
 }
 
 /** For what must stay on the screen. The terminal UI replaces one notice by the next, and keeps none over a restart. */
-export function announce({ ctx, store, display }: Loop, text: string, level: NoticeLevel = "info"): void {
+export function announce(
+  { ctx, store, display }: Loop,
+  text: string,
+  level: NoticeLevel = "info",
+  more?: { ending: boolean },
+): void {
   if (isDisposed(ctx)) return;
-  store.append(NOTICE_ENTRY, { text, level });
+  store.append(NOTICE_ENTRY, { text, level, ...more });
   if (ctx.mode !== "tui" || store.fault) display.say(text, level);
 }
 
@@ -56,11 +61,15 @@ export function logLine({ ctx, display }: Loop, text: string): void {
   if (!ctx.hasUI) display.say(text);
 }
 
-/** A notice, an event for other extensions, and a desktop notification. */
-export function callUser(loop: Loop, reason: string, text: string, level: NoticeLevel = "warning"): void {
-  const { pi, ctx } = loop;
+/** For what only the user can mend: a notice that stays, and a notification. */
+export function callUser(loop: Loop, reason: string, text: string): void {
+  announce(loop, text, "warning");
+  notifyUser(loop, reason, text);
+}
+
+/** An event for other extensions, and a desktop notification. */
+export function notifyUser({ pi, ctx }: Loop, reason: string, text: string): void {
   if (isDisposed(ctx)) return;
-  announce(loop, text, level);
   pi.events.emit("pi-loop:attention", { reason, text });
   if (ctx.mode === "tui") process.stdout.write(notification(oneLine(text.split("\n")[0] ?? "")));
 }

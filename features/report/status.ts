@@ -12,12 +12,12 @@ import {
   UNREADABLE,
 } from "../../index.ts";
 import { countsFiles, echoOptions } from "../command/options.ts";
-import { ENDINGS } from "../endings.ts";
+import { ENDINGS, reasonFor } from "../endings.ts";
 import { gitCommands } from "../git/words.ts";
 import { costSoFar, usedSoFar } from "../limits.ts";
 import { standingOf } from "../remote/addresses.ts";
 import { addressee } from "../remote/reach.ts";
-import { remarksText } from "../rounds/remarks.ts";
+import { earlierBlocks, remarksText } from "../rounds/remarks.ts";
 import { isPaused } from "../rounds/state.ts";
 import { clockTime, roughly } from "../text.ts";
 import { checkFacts } from "../verify/report.ts";
@@ -63,7 +63,7 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
     "Best commit": state.bestCommit.slice(0, 10),
     Interventions: joined(", ", ...interventions) || "none",
     "Blocked by": state.needs,
-    "Last stop": state.stopped && ENDINGS[state.stopped]?.says,
+    "Last stop": state.stopped && ENDINGS[state.stopped] && reasonFor(state.stopped, options),
   };
   const lines = Object.entries(facts).flatMap(([name, value]) =>
     value
@@ -76,6 +76,7 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
     roundsTable(state, log.rows, screen.width, now),
     gitCommands(state),
     remarksText(totals.remarks),
+    earlierBlocks(state, totals),
   );
   const reason = !runner && state.phase === "off" && !isPaused(state) && facts["Last stop"];
   return withGist(

@@ -3,6 +3,7 @@ import { booked, defined, notesAfter, opened, type Outcome, type State } from ".
 import { judgeFiles } from "../git/state.ts";
 import { climbLadder } from "../unstick/ladder.ts";
 import { pressureAfterError } from "../unstick/pressure.ts";
+import { judgeChallenge } from "../verify/challenge.ts";
 import { judgeCopies } from "../verify/copies.ts";
 import { judgeResults } from "../verify/ranking.ts";
 import { NOTES } from "./notes.ts";
@@ -14,6 +15,7 @@ export function openedRound(before: State): State {
     ...opened(before),
     found: {},
     changed: null,
+    tamperedBefore: before.open ? before.tamperedBefore : before.tamperedAs,
     tree: before.tree && defined({ start: before.tree.start, last: before.tree.end }),
   };
   return patched(state, pressureAfterError(state));
@@ -35,7 +37,7 @@ export function judgedRound(before: State, now: number): State {
     needs: outcome.needs ?? (outcome.cut === "stopped" ? before.needs : ""),
     productive: before.productive + ((row.files && !progress.undone) || progress.gained ? 1 : 0),
   };
-  const state = [judgeResults, judgeCopies, judgeFiles, climbLadder].reduce(
+  const state = [judgeResults, judgeChallenge, judgeCopies, judgeFiles, climbLadder].reduce(
     (soFar, judge) => patched(soFar, judge(before, soFar, progress)),
     plain,
   );
@@ -46,8 +48,9 @@ export function judgedRound(before: State, now: number): State {
 
 function rowOf(state: State, { seconds = 0, cost = 0, work = "", edited }: Outcome): Row {
   const { files = edited || undefined, names, deleted, unguarded } = state.found;
+  const unfinished = state.outcome?.cut === "stopped" || undefined;
   const row = { round: state.iteration, seconds, cost, report: reportLine(state), work };
-  return defined({ ...row, files, names, deleted, unguarded });
+  return defined({ ...row, files, names, deleted, unguarded, unfinished });
 }
 
 function counted(state: State, intervention: string): State {

@@ -3,6 +3,7 @@ import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { emptyLog, type Format, isHandover, type Log, type Message, type State } from "../../index.ts";
 import { ESTIMATE } from "../cost.ts";
+import { NOTICE_ENTRY } from "../report/notices.ts";
 import { type Remark, remarksIn } from "./remarks.ts";
 import type { Row } from "./state.ts";
 import { costOf, typedByUser } from "./work.ts";
@@ -19,6 +20,8 @@ export interface Totals {
   endedAt: number; // When it ended, or was last seen at work.
   rows: Row[];
   remarks: Remark[]; // Each once.
+  blocks: Remark[]; // What the model has said that it is blocked by, each once.
+  answersPutBack: string[]; // The protected paths that were put back after each answer.
   scores: number[]; // A figure for each measurement, if a feature makes any.
 }
 
@@ -35,16 +38,35 @@ declare module "../../index.ts" {
     said: Said[]; // The user's latest messages.
     beforeGoal?: { id: string; round?: number }; // The last entry before work on the goal began.
     rows: Row[]; // Every judged round of the session.
+    endings: { at: number; text: string }[]; // What the user was told as each loop of the session ended.
     totals: Totals;
   }
 }
 
 function noTotals(): Totals {
-  return { cost: 0, errors: 0, compactions: 0, handovers: 0, endedAt: 0, rows: [], remarks: [], scores: [] };
+  return {
+    cost: 0,
+    errors: 0,
+    compactions: 0,
+    handovers: 0,
+    endedAt: 0,
+    rows: [],
+    remarks: [],
+    blocks: [],
+    answersPutBack: [],
+    scores: [],
+  };
 }
 
 export function emptyLedger(format: Format): Log {
-  return { ...emptyLog(format), earlier: format.initial, said: [], rows: [], totals: noTotals() };
+  return {
+    ...emptyLog(format),
+    earlier: format.initial,
+    said: [],
+    rows: [],
+    endings: [],
+    totals: noTotals(),
+  };
 }
 
 export function foldLedger(log: Log, entry: Pi.SessionEntry, change?: Partial<State>): void {
@@ -52,12 +74,17 @@ export function foldLedger(log: Log, entry: Pi.SessionEntry, change?: Partial<St
   if (log.beforeGoal?.round === iteration && !open) log.beforeGoal.id = entry.id;
   if (change?.goal) log.beforeGoal = { id: entry.id, round: open ? undefined : iteration };
   if (change) foldChange(log, change, Date.parse(entry.timestamp));
+  if (entry.type === "custom" && entry.customType === NOTICE_ENTRY) {
+    const { ending, text } = (entry.data ?? {}) as { ending?: boolean; text?: string };
+    if (ending && text) log.endings.push({ at: Date.parse(entry.timestamp), text });
+  }
   if (entry.type === "message") foldMessage(log, entry.message);
   if (log.state.phase !== "off") foldTotals(log, entry);
   log.earlier = log.state;
 }
 
-function foldChange(log: Log, { startedAt, phase, row, check, checked }: Partial<State>, at: number): void {
+function foldChange(log: Log, change: Partial<State>, at: number): void {
+  const { startedAt, phase, row, check, checked, needs, answerPutBack } = change;
   if (startedAt !== undefined) log.totals = noTotals();
   const { totals } = log;
   if (log.earlier.phase !== "off" && phase) totals.endedAt = at;
@@ -65,6 +92,9 @@ function foldChange(log: Log, { startedAt, phase, row, check, checked }: Partial
     totals.rows.push(row);
     log.rows.push({ ...row, at });
   }
+  if (needs && !totals.blocks.some(({ text }) => text === needs))
+    totals.blocks.push({ round: row?.round ?? log.state.iteration, text: needs });
+  if (answerPutBack) totals.answersPutBack.push(answerPutBack.names);
   if (check === null) totals.scores = [];
   if (check?.score !== undefined && !checked?.again && !checked?.pending) totals.scores.push(check.score);
 }

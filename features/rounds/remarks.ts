@@ -1,5 +1,5 @@
 // LOOP_NOTE: what the model wants the user to see. The code calls it a remark, as a note goes to the model.
-import { joined, oneLine, type Part } from "../../index.ts";
+import { clip, joined, oneLine, type Part, type State } from "../../index.ts";
 import { LONGEST_REPORT } from "../text.ts";
 import { proseLines } from "./replies.ts";
 
@@ -13,21 +13,50 @@ export interface Remark {
   text: string;
 }
 
+const LIST_ITEM = /^(\s*)(?:[-*+•]|\d+[.)]) /;
+/** Of more blocks than twice this, the ending names the first and the last. */
+const NAMED_BLOCKS = 5;
+
+/** The list that belongs to a line: it follows a colon or comes directly after it, and is no further part of the line's own list. */
+function listBelow(lines: string[], at: number, reply: string): string[] {
+  const [lead = "", first = ""] = [lines[at], lines[at + 1]];
+  const isIntroduced =
+    /[:：][\s*_`]*$/.test(lead) || ["\n", "\r\n"].some((end) => reply.includes(lead + end + first));
+  const depth = LIST_ITEM.exec(lead)?.[1]?.length ?? -1;
+  const belongs = (line: string): boolean => !line.includes("LOOP_") && line.search(/\S/) > depth;
+  const list: string[] = [];
+  for (let i = at + 1; isIntroduced && belongs(lines[i] ?? ""); i++) {
+    const line = lines[i] ?? "";
+    if (!LIST_ITEM.test(line) && !(list.length > 0 && /^\s/.test(line))) break;
+    list.push(oneLine(line, LONGEST_REPORT));
+  }
+  return list;
+}
+
 /** A marker with nothing after it introduces the next line. */
 export function remarksIn(reply: string): string[] {
   const lines = reply.includes("LOOP_NOTE") ? proseLines(reply) : [];
   return lines.flatMap((line, i) => {
     const text = REMARK.exec(line)?.[1]?.trim();
     if (text === undefined) return [];
-    const below = lines[i + 1] ?? "";
-    return oneLine(text || (below.includes("LOOP_") ? "" : below), LONGEST_REPORT) || [];
+    const [list, below = ""] = [listBelow(lines, i, reply), lines[i + 1]];
+    const lead = oneLine(text || (list.length > 0 || below.includes("LOOP_") ? "" : below), LONGEST_REPORT);
+    return clip(joined("\n", lead, ...list), LONGEST_REPORT) || [];
   });
 }
 
 export function remarkLines(remarks: Remark[]): string[] {
-  return remarks.map(({ round, text }) => `- Round ${round}: ${text}`);
+  return remarks.map(({ round, text }) => `- Round ${round}: ${text.replaceAll("\n", "\n  ")}`);
 }
 
 export function remarksText(remarks: Remark[]): Part {
   return remarks.length > 0 && joined("\n", "The model's notes:", ...remarkLines(remarks));
+}
+
+/** The blocks that the model has reported and then left, by turning to other work. */
+export function earlierBlocks({ needs }: State, { blocks }: { blocks: Remark[] }): Part {
+  const lines = remarkLines(blocks.filter(({ text }) => text !== needs));
+  const between = lines.length - 2 * NAMED_BLOCKS;
+  if (between > 1) lines.splice(NAMED_BLOCKS, between, `- ${between} more, which the result has`);
+  return lines.length > 0 && joined("\n", "Earlier, the model was blocked by:", ...lines);
 }

@@ -26,6 +26,7 @@ export const ROUND_FINDINGS = {
   names: Text, // Their names.
   deleted: Text, // The names of those that it deleted.
   fate: Fate, // What is to become of work that is on trial. In a row: what has become of it.
+  unfinished: Flag, // A limit or a stop has cut it short.
   unguarded: Flag, // The loop had to end although a task that the round was owed kept failing.
 };
 /** What the tasks after a round find out about it. Most are due while their field is missing. */

@@ -1,5 +1,5 @@
 // Reads LOOP_DONE, and says when a claim or a pass ends the loop.
-import { isOver, type Outcome, type State } from "../../index.ts";
+import type { Outcome, State } from "../../index.ts";
 import { endsOnClaim } from "../command/options.ts";
 import { blockIn, proseLines } from "../rounds/replies.ts";
 
@@ -29,15 +29,8 @@ export function wouldEnd(state: State): boolean {
   return found.passed === true && found.fate !== "back";
 }
 
-/** The model has answered an instruction that gave it the doubts. */
-export function hasBeenAsked({ challenged, notes, outcome }: State): boolean {
-  return challenged || (notes.includes("doubts") && isOver(outcome));
-}
-
-export const isChallenged = (state: State): boolean => Boolean(state.found.doubted) && !hasBeenAsked(state);
-
 export function isMet(state: State): boolean {
   const { options, found } = state;
   const confirmed = !options.review || !endsOnClaim(options) || found.verdict === "PASS";
-  return wouldEnd(state) && !isChallenged(state) && confirmed;
+  return wouldEnd(state) && !found.doubted && confirmed;
 }

@@ -1,57 +1,84 @@
-// What leaves doubt about a pass or a claim: a changed check, fewer tests, or a list that is not done.
+// What leaves doubt about a pass or a claim: a check that passes only as the model changed it, fewer tests, or a list.
 import { resolve } from "node:path";
-import { isFile, noted, plural, type State } from "../../index.ts";
-import type { Patch } from "../rounds/state.ts";
-import { tamperDoubt } from "./definition.ts";
-import { openBoxesIn, specifications } from "./lists.ts";
+import { isFile, Loop, plural, type State } from "../../index.ts";
+import { changedSinceStart } from "../git/since-start.ts";
+import { listed } from "../text.ts";
+import { boxesIn, isWorkList, readList } from "./lists.ts";
+import { type Trial, untriedDoubt } from "./trial.ts";
 
-/** Of each kind, so many are named. */
-const NAMED_DOUBTS = 20;
+/** So many open boxes are named. */
+const NAMED_BOXES = 20;
 
-/** Those that are known without reading a file. */
-function checkDoubts({ tampered, tests, testsAtStart, check, standing, unchecked }: State): string[] {
-  const files = Object.entries(tampered).map(([path, round]) => tamperDoubt(path, round));
-  const count = check?.passed && !standing && !unchecked ? tests : null;
+/** `tests` is the count of a passing run. */
+export function countDoubts({ testsAtStart }: Pick<State, "testsAtStart">, tests: number | null): string[] {
+  if (tests === 0) return ["The check's output counts no test."];
+  if (tests === null || tests >= (testsAtStart ?? 0)) return [];
+  return [`The check's output counts ${plural(tests, "test")}, and counted ${testsAtStart} at the start.`];
+}
+
+/** What is wrong with a work list as a whole, and its open boxes. */
+function listDoubts(
+  name: string,
+  { start, now }: State["boxes"][string],
+  cwd: string,
+): { faults: string[]; open: string[] } {
+  const path = resolve(cwd, name);
+  const { text, fault } = isFile(path) ? readList(path) : { text: "", fault: "it is gone" };
+  const boxes = boxesIn(text);
+  const open = (boxes?.open ?? []).map((box) => `${name} has an open box: ${box}`);
+  if (fault || !boxes)
+    return { faults: [`${name} cannot be read whole: ${fault ?? "it is nested too deeply"}.`], open };
   const fewer =
-    count === 0
-      ? "The check's output counts no test."
-      : count !== null &&
-        count < (testsAtStart ?? 0) &&
-        `The check's output counts ${plural(count, "test")}, and counted ${testsAtStart} at the start.`;
-  return [...firstOf(files, "such files have changed"), ...(fewer ? [fewer] : [])];
+    now.all < start.all ? [`${name} had ${start.all} boxes at the start, and has ${now.all} now.`] : [];
+  return { faults: fewer, open };
 }
 
-function listDoubts(state: State, cwd: string): string[] {
-  const lists = specifications(state, cwd);
-  const gone = state.lists.filter((name) => !isFile(resolve(cwd, name)));
-  const faults = [...gone.map((name) => ({ name, fault: "it is gone" })), ...lists];
-  const boxes = lists.flatMap(({ name, text }) =>
-    openBoxesIn(text).map((box) => `${name} has an open box: ${box}`),
+async function onlyTicked(loop: Loop, state: State): Promise<string[]> {
+  const ticked = Object.entries(state.boxes).flatMap(([name, { start, now }]) =>
+    now.ticked > start.ticked ? name : [],
   );
-  return [
-    ...faults.flatMap(({ name, fault }) => (fault ? `${name} cannot be read whole: ${fault}.` : [])),
-    ...firstOf(boxes, "boxes are open"),
+  if (ticked.length === 0 || state.changedOtherFiles) return [];
+  const changed = await changedSinceStart(loop.ctx).catch(() => undefined);
+  if (!changed || changed.some(({ path }) => !Object.hasOwn(state.boxes, path))) return [];
+  return [`Boxes were ticked in ${listed(ticked)}, and no other file has changed.`];
+}
+
+/** Without a `trial`, a changed file that defines the check is a doubt. With one that has passed, its count of tests holds. */
+export async function findDoubts(
+  loop: Loop,
+  state: State,
+  trial?: Trial,
+): Promise<Pick<State, "doubts" | "doubtCount">> {
+  const { cwd } = loop.ctx;
+  const paths = Object.keys(state.tampered);
+  const ofFiles =
+    paths.length > 0 && (trial?.doubt ?? untriedDoubt(paths, "the loop ended before that could be tried"));
+  const lists = Object.entries(state.boxes).flatMap(([name, list]) =>
+    isWorkList(state, cwd, name) ? listDoubts(name, list, cwd) : [],
+  );
+  const others = [
+    ...countDoubts(state, state.options.check ? (trial?.tests ?? state.tests) : null),
+    ...lists.flatMap(({ faults }) => faults),
+    ...(await onlyTicked(loop, state)),
   ];
+  const open = lists.flatMap((list) => list.open);
+  const more = open.length > NAMED_BOXES ? [`${open.length - NAMED_BOXES} more boxes are open.`] : [];
+  return {
+    doubts: [...(ofFiles ? [ofFiles] : []), ...others, ...open.slice(0, NAMED_BOXES), ...more],
+    doubtCount: (ofFiles ? paths.length : 0) + others.length + open.length,
+  };
 }
 
-function firstOf(doubts: string[], rest: string): string[] {
-  const more = doubts.length - NAMED_DOUBTS;
-  return more > 0 ? [...doubts.slice(0, NAMED_DOUBTS), `${more} more ${rest}.`] : doubts;
-}
-
-export const doubtsNow = (state: State, cwd: string): string[] => [
-  ...checkDoubts(state),
-  ...listDoubts(state, cwd),
-];
-
-/** A check that passes outside a round ends the loop only on the terms of one that follows a round. */
-export function doubtedPass(state: State, cwd: string): Patch {
-  const doubts = doubtsNow(state, cwd);
-  if (doubts.length === 0 || state.challenged) return { doubts };
-  return { doubts, met: false, notes: noted(state, "doubts").notes };
-}
+/** The latest round has ended in a pass or a claim that left doubts. */
+export const isChallenged = ({ notes }: State): boolean => notes.includes("doubts");
 
 /** For the ending and the result. Open boxes are a doubt only of a pass or a claim. */
 export function remainingDoubts(state: State): string[] {
-  return state.met || state.notes.includes("doubts") ? state.doubts : checkDoubts(state);
+  const { tampered, check, standing, unchecked, tests } = state;
+  if (state.met || isChallenged(state)) return state.doubts;
+  const paths = Object.keys(tampered);
+  return [
+    ...(paths.length > 0 ? [`The model has changed files that define the check: ${listed(paths)}.`] : []),
+    ...countDoubts(state, check?.passed && !standing && !unchecked ? tests : null),
+  ];
 }

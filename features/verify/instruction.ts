@@ -121,7 +121,7 @@ export const VERIFY_NOTES = {
         ...doubts.map((doubt) => `- ${doubt}`),
         `Undo each shortcut and do what is left, or say why it is right as it is.${endsOnClaim(options) ? " Then claim again." : ""}`,
       ),
-    when: ({ doubted }, { challenged }) => doubted && !challenged,
+    when: ({ doubted }) => doubted,
   },
   unconfirmed: {
     says: "Your LOOP_DONE is not accepted: the reviewer did not confirm it.",

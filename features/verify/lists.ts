@@ -1,7 +1,8 @@
-// The Markdown files that a goal stands on, and their open boxes.
-import { dirname, relative } from "node:path";
-import { isFile, oneLine, type State, statOf } from "../../index.ts";
-import { expandPath, isInside, peek } from "../files.ts";
+// The Markdown files that a goal stands on, and their boxes.
+import { basename, dirname } from "node:path";
+import * as Tui from "@earendil-works/pi-tui";
+import { isFile, joined, oneLine, type State, statOf } from "../../index.ts";
+import { expandPath, isInside, peek, relativePath } from "../files.ts";
 import { QUOTED } from "../text.ts";
 
 /** Bytes that are read of a file, names that are tried in it, and characters of the longest name. */
@@ -9,15 +10,14 @@ export const LONGEST_FILE = 262_144;
 const MOST_MENTIONS = 200;
 const LONGEST_PATH = 200;
 
-interface Specification {
+export interface Specification {
   name: string;
   text: string;
-
   fault?: string; // Why the text is not the whole file.
 }
 
 /** `--file`, and the Markdown files that the goal names. */
-export function namedLists({ goal, options }: State, cwd: string): string[] {
+function namedLists({ goal, options }: State, cwd: string): string[] {
   return [...new Set([expandPath(cwd, options.file ?? ""), ...markdownFiles(goal, [cwd])].filter(isFile))];
 }
 
@@ -28,13 +28,12 @@ export function specifications(state: State, cwd: string): Specification[] {
     .flatMap((path) => markdownFiles(readList(path).text, [dirname(path), cwd]))
     .filter((path) => isInside(cwd, path));
   return [...new Set([...named, ...mentioned])].map((path) => ({
-    name: relative(cwd, path),
-
+    name: relativePath(cwd, path),
     ...readList(path),
   }));
 }
 
-function readList(path: string): Pick<Specification, "text" | "fault"> {
+export function readList(path: string): Pick<Specification, "text" | "fault"> {
   const [bytes, size] = [peek(path, "start", LONGEST_FILE), statOf(path)?.size ?? 0];
   if (bytes.includes(0))
     return { text: "", fault: "it is not UTF-8 text, and may have been saved as UTF-16" };
@@ -66,11 +65,87 @@ function markdownIn(text: string): string[][] {
   });
 }
 
-/** Only a tick closes a box. One with any other sign, such as `[/]`, is at most begun. */
-export function openBoxesIn(text: string): string[] {
-  const prose = text.replace(/^[ \t]*(```|~~~)[^]*?^[ \t]*\1|<!--(?:(?!<!--)[^])*?-->/gm, "");
-  const boxes = prose.matchAll(
-    /^[ \t>]*(?:[-*+]|\d+[.)])[ \t]+(\[(?:[^\]\p{L}\p{N}✓✔✅\n]| {0,3})\](?![([]).*)/gmu,
-  );
-  return [...boxes].map(([, box = ""]) => oneLine(box, QUOTED));
+/** A sign or a tick in brackets at the start of a text, and no link. */
+const BOX = /^[*_]{0,3}(\[(?:([xX✓✔✅]\ufe0f?)|[^\]\p{L}\p{N}\n]| {0,3})\](?![([]).*)/u;
+/** The lexer takes quadratic time over the boxes that it recognises, and recognises only some. So it is shown none. */
+const HIDDEN_BRACKET = "\ue000";
+const BULLET = /^\s*(?:[-*+]|\d+[.)])\s+/;
+const WORK_LIST_NAME = /(?<![a-z])(?:to.?do|plan(?:ning)?|task|backlog|prd|goal)(?:s|list)?(?![a-z])/;
+
+export interface Boxes {
+  open: string[]; // Their lines. Only a tick closes a box: one with another sign, such as `[/]`, is at most begun.
+  ticked: number;
+}
+
+/** The texts at whose start a box may stand: list items, headings and the cells of tables. */
+function boxPlaces(tokens: Tui.Token[]): string[] {
+  return (
+    tokens as (Tui.Tokens.List | Tui.Tokens.Blockquote | Tui.Tokens.Heading | Tui.Tokens.Table)[]
+  ).flatMap((token) => {
+    if (token.type === "list")
+      return token.items.flatMap((item) => [item.raw.replace(BULLET, ""), ...boxPlaces(item.tokens)]);
+    if (token.type === "blockquote") return boxPlaces(token.tokens);
+    if (token.type === "heading") return token.text;
+    if (token.type !== "table") return [];
+    // A box that is alone in its cell is about its row.
+    return token.rows.flatMap((row) => {
+      const cells = row.map(({ text }) => text.replace(BULLET, ""));
+      return cells.map((cell) =>
+        /^..\]$/u.test(cell) ? joined(" ", cell, ...cells.filter((other) => other !== cell)) : cell,
+      );
+    });
+  });
+}
+
+/** Nothing if the text is nested too deeply for the lexer. Inline markup is not lexed, which would take long. */
+export function boxesIn(text: string): Boxes | undefined {
+  try {
+    const markdown = new Tui.Marked();
+    const tokens = new markdown.Lexer().blockTokens(
+      text.replace(/\r\n?/g, "\n").replaceAll("[", HIDDEN_BRACKET),
+      [],
+    );
+    const boxes = boxPlaces(tokens).flatMap((place) => {
+      const [, line, tick] = BOX.exec(place.replaceAll(HIDDEN_BRACKET, "[")) ?? [];
+      return line ? { line, tick } : [];
+    });
+    const open = boxes.flatMap(({ line, tick }) => (tick ? [] : oneLine(line, QUOTED)));
+    return { open, ticked: boxes.length - open.length };
+  } catch {
+    return undefined;
+  }
+}
+
+/** Boxes are work only in such a file. A README's roadmap and a standing checklist are none. */
+export function isWorkList({ options, boxes }: State, cwd: string, name: string): boolean {
+  const words = basename(name)
+    .replace(/(?<=[a-z])(?=[A-Z])/g, " ")
+    .toLowerCase();
+  const isSpecification = options.file && expandPath(cwd, options.file) === expandPath(cwd, name);
+  return Boolean(isSpecification || boxes[name]?.wasTicked || WORK_LIST_NAME.test(words));
+}
+
+type ListRecord = State["boxes"][string];
+
+/** The record of a list that has changed. A change of the user's moves its start along, so that only the model's differs. */
+export function listRecord(
+  known: ListRecord | undefined,
+  content: string,
+  path: string,
+  byModel: boolean,
+): ListRecord {
+  const { open = [], ticked = 0 } = boxesIn(readList(path).text) ?? {};
+  const now = { all: open.length + ticked, ticked };
+  if (!known) return { content, start: now, now, wasTicked: false };
+  const { start, wasTicked } = known;
+  if (byModel) return { content, start, now, wasTicked: wasTicked || ticked > known.now.ticked };
+  // A take-back comes as such a change too, and has to leave no difference.
+  const [removed, gained] = [start.all - known.now.all, Math.max(0, known.now.ticked - start.ticked)];
+  const all = removed > 0 ? Math.min(start.all, now.all + removed) : now.all;
+  return {
+    content,
+    start: { all, ticked: Math.max(ticked - gained, Math.min(start.ticked, ticked)) },
+    now,
+    wasTicked,
+  };
 }

@@ -56,8 +56,8 @@ export function excerpt(
     .join("\n");
 }
 
-export function lastLines(output: string): string {
-  const lines = excerpt(output, SHOWN_LINES, () => 1).split("\n");
+export function lastLines(output: string, count = SHOWN_LINES): string {
+  const lines = excerpt(output, count, () => 1).split("\n");
   return lines.map((line) => `  ${clip(line, LINE)}`).join("\n");
 }
 
@@ -101,7 +101,7 @@ export class OutputReader {
     return {
       output: (this.failures + plainText(this.last)).trim(),
       sighting: this.sighting,
-      tests: this.tests,
+      tests: this.tests && Math.max(0, this.tests),
     };
   }
 
@@ -114,10 +114,10 @@ export class OutputReader {
   }
 
   private search(lines: string): void {
-    const tests = /pass|fail|skip|desel|pending|todo|test|example/i.test(lines)
+    const tests = /pass|fail|skip|desel|pending|todo|test|spec|example/i.test(lines)
       ? testsIn(plainText(lines))
       : undefined;
-    if (tests !== undefined) this.tests = Math.max(0, (this.tests ?? 0) + tests);
+    if (tests !== undefined) this.tests = (this.tests ?? 0) + tests;
     const found = findFigure(lines, this.name);
     if (found && (found.plain || !this.sighting?.plain)) this.sighting = found;
   }

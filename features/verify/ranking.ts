@@ -4,8 +4,8 @@ import { defined, isOver, type NoteRows, type Options, type State } from "../../
 import { figureName, keepsBest } from "../command/options.ts";
 import { type Progress, progressOf } from "../rounds/progress.ts";
 import type { Patch } from "../rounds/state.ts";
-import { hasBeenAsked, isMet } from "./claims.ts";
-import { type CheckResult, isTimedOut, NO_RESULTS, Reading } from "./state.ts";
+import { claimHolds, isMet } from "./claims.ts";
+import { type CheckResult, isTimedOut, NO_DOUBTS, NO_RESULTS, Reading } from "./state.ts";
 
 /** Positive if `score` is better than `other` by more than --noise, negative if worse, or else 0. */
 export function compare({ minimize, noise = "0" }: Options, score: number, other: number): number {
@@ -53,7 +53,8 @@ export function afterCheck(state: State, result: CheckResult, at: number, ms: nu
     failures: passed ? [] : recentFailures(state),
     unchecked: "" as const,
     tests: result.tests ?? null,
-    testsAtStart: state.baseline ? state.testsAtStart : (result.tests ?? null),
+    testsAtStart: state.testsAtStart ?? (state.testsCounted ? null : (result.tests ?? null)),
+    testsCounted: true,
   };
   const outside = {
     ...seen,
@@ -160,7 +161,7 @@ export function judgeResults(before: State, { row }: State, { gained, undone, sa
     met: counts && isMet(before),
     failingFor:
       found.sameFailure || found.oldFailure ? before.failingFor + 1 : Number(Boolean(before.lastFailure)),
-    challenged: hasBeenAsked(before),
+    refusedClaims: before.refusedClaims + Number(claimHolds(before) && (found.verdict ?? "PASS") !== "PASS"),
     unchecked: before.unchecked === "round" && (undone || found.files === 0) ? "" : before.unchecked,
     flat: gained || satisfied || (counts && found.mended) ? 0 : before.flat + 1,
   };
@@ -179,15 +180,16 @@ export function resultsAfterCommand(state: State, before: State, rows: NoteRows)
   const same = {
     checked: null,
     met: false,
+    endsInDoubt: false,
     finalCheckDone: false,
     formerBest: null,
     remeasure,
     gathered,
-    tampered: over ? {} : state.tampered,
+    ...(over ? NO_DOUBTS : {}),
   };
   if (!anew && goal === before.goal) return same;
   const notes = state.notes.filter((note) => !rows[note]?.aboutGoal);
-  const newGoal = { ...same, notes, verdicts: [], challenged: false };
+  const newGoal = { ...same, notes, verdicts: [], challenge: null, refusedClaims: 0 };
   if (!anew) return newGoal;
   const unranked = { passed: undefined, score: undefined, best: undefined, fate: undefined };
   return { ...newGoal, ...NO_RESULTS, found: progressOf(state).undone ? {} : unranked };

@@ -3,11 +3,10 @@ import { type Ending, joined, oneLine, type Options, type Part, type State } fro
 import { figureName } from "../command/options.ts";
 import { mark } from "../report/results.ts";
 import type { Totals } from "../rounds/ledger.ts";
-import { remainingDoubts } from "./doubts.ts";
+import { isChallenged, remainingDoubts } from "./doubts.ts";
 import { lastLines } from "./output.ts";
-import { currentResult, isTimedOut } from "./state.ts";
+import { currentResult, isTimedOut, LATE_CHECK } from "./state.ts";
 
-export const LATE_CHECK = "--check-timeout allows it more time";
 const withUnit = (score: number, { unit }: State): string => joined(" ", `${score}`, unit);
 
 export function direction(options: Options): string {
@@ -33,6 +32,7 @@ export function checkFacts(state: State, { scores }: Totals): Record<string, Par
     Baseline: baseline?.score !== undefined && withUnit(baseline.score, state),
     "Best score":
       best && `${withUnit(best.score, state)} after round ${best.round}${named}  ${sparkline(scores)}`,
+    Challenged: isChallenged(state) && state.doubts.join("\n"),
     "Last verdict": oneLine(verdicts.at(-1) ?? ""),
   };
 }

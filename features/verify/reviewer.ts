@@ -24,7 +24,7 @@ import { own } from "../own.ts";
 import type { Patch } from "../rounds/state.ts";
 import { reportOf } from "../rounds/work.ts";
 import { LONGEST_REPORT, tail, writeDuration } from "../text.ts";
-import { claimHolds, isChallenged } from "./claims.ts";
+import { claimHolds } from "./claims.ts";
 import { checkReport, LEAST_QUOTED } from "./instruction.ts";
 import { readVerdict } from "./verdicts.ts";
 
@@ -40,7 +40,7 @@ export function needsReview(state: State, { ending }: Moment): boolean {
   const { options, found } = state;
   if (!options.review || found.verdict !== undefined || (ending && ending !== "paused")) return false;
   if (found.passed === false) return answeredRounds(state) + 1 < (options.max ?? Infinity);
-  return claimHolds(state) && !isChallenged(state);
+  return claimHolds(state) && !found.doubted;
 }
 
 function afterReview(state: State, verdict: string, reviewCost: number): Patch {

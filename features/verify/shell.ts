@@ -19,7 +19,12 @@ export async function runInShell(
   { pi, ctx }: Host,
   variables: string,
   command: string,
-  { onText, signal, timeout }: { onText: (text: string) => void; signal: AbortSignal; timeout: number },
+  {
+    onText,
+    signal,
+    timeout,
+    cwd = ctx.cwd,
+  }: { onText: (text: string) => void; signal: AbortSignal; timeout: number; cwd?: string },
 ): Promise<string> {
   const { shellPath, shellCommandPrefix } = pi.getSettings();
   const shell = Pi.createLocalBashOperations({ shellPath: shellPath && expandPath(ctx.cwd, shellPath) });
@@ -46,7 +51,7 @@ export async function runInShell(
     over.abort();
   };
   const failure = await shell
-    .exec(script, ctx.cwd, { onData, signal: AbortSignal.any([signal, over.signal]), timeout })
+    .exec(script, cwd, { onData, signal: AbortSignal.any([signal, over.signal]), timeout })
     .then(
       ({ exitCode: code }) => (code ? `exit ${code}` : "killed"),
       (error: unknown) =>

@@ -14,6 +14,10 @@ const CheckRun = Type.Object({
   fate: Type.Optional(Fate),
 });
 
+const Boxes = Type.Object({ all: Count, ticked: Count });
+/** `start` leaves out the model's changes, and `now` is as the loop last saw the file. */
+const ListRecord = Type.Object({ content: Text, start: Boxes, now: Boxes, wasTicked: Flag });
+
 export const VERIFY_FIELDS = {
   /** The latest result. A re-check renews its verdict, but not its round and score. */
   check: orNull(Type.Object({ round: Count, passed: Flag, status: Text, score: Type.Optional(Real) })),
@@ -44,12 +48,22 @@ export const VERIFY_FIELDS = {
 
   gathered: Flag, // The next two are those of this goal and check.
   defining: Type.Record(Text, Text), // A hash of each file that defines the check, as the user left it.
-  lists: Type.Array(Text), // The Markdown files that the user has named.
-  tampered: Type.Record(Text, Count), // The round in which the model changed one of the former, until that is undone.
+  tampered: Type.Record(Text, Count), // The round in which the model changed one of those, until that is undone.
+  tamperedAs: Type.Record(Text, Text), // The hash of each such file when the loop last looked.
+  tamperedBefore: Type.Record(Text, Text), // The same as the round began. A take-back brings those versions back.
+  boxes: Type.Record(Text, ListRecord), // Each Markdown file that the goal stands on.
+  changedOtherFiles: Flag, // An earlier start on this goal has changed more than those.
+  headAtGoal: Text, // HEAD as work on this goal began.
+  headAtEnd: orNull(Text), // HEAD as the loop last ended. What the user has committed since is theirs.
   tests: orNull(Count), // How many the latest run of the check counted.
   testsAtStart: orNull(Count),
+  testsCounted: Flag, // `testsAtStart` has been taken, even if the output gave no count.
   doubts: Type.Array(Text), // Those of the latest pass or claim.
-  challenged: Flag, // The model has had its chance to answer them.
+  doubtCount: Count, // How many files, boxes and other things they are about.
+  /** That count as the model was last given its doubts, the lowest so far, the tries used, and whether a file has changed since. */
+  challenge: orNull(Type.Object({ last: Count, fewest: Count, tries: Count, changed: Flag })),
+  endsInDoubt: Flag, // Further challenges would not help.
+  refusedClaims: Count, // Claims in a row that the reviewer has not confirmed.
 };
 
 export const VERIFY_FINDINGS = {
@@ -61,6 +75,7 @@ export const VERIFY_FINDINGS = {
   sameFailure: Flag, // The check fails as it did before the round.
   oldFailure: Flag, // It fails as it did a few rounds ago.
   mended: Flag, // It has turned the check green.
+  trial: Type.Object({ doubt: Text, tests: Type.Optional(Count) }), // How the check did with its files as the user left them.
   doubted: Flag, // Its pass or claim leaves doubt.
   verdict: Text,
   reviewCost: Real,
@@ -87,6 +102,13 @@ export const LASTING_RESULTS = [
   "verdicts",
   "defining",
   "tampered",
+  "tamperedAs",
+  "boxes",
+  "changedOtherFiles",
+  "headAtGoal",
+  "headAtEnd",
+  "testsAtStart",
+  "testsCounted",
 ] as const;
 
 /** Results belong to one check and one way to score. */
@@ -106,6 +128,19 @@ export const NO_RESULTS = {
   flat: 0,
   tests: null,
   testsAtStart: null,
+  testsCounted: false,
+};
+
+export const NO_DOUBTS = {
+  defining: {},
+  tampered: {},
+  tamperedAs: {},
+  boxes: {},
+  changedOtherFiles: false,
+  headAtGoal: "",
+  headAtEnd: null,
+  testsAtStart: null,
+  testsCounted: false,
 };
 
 /** For whoever finds that the files have changed under the best. */
@@ -124,6 +159,7 @@ export interface CheckResult {
   warning?: string;
 }
 
+export const LATE_CHECK = "--check-timeout allows it more time";
 export const isTimedOut = ({ status }: { status: string }): boolean => status.startsWith("timed out");
 
 /** The latest result for the files that the loop has not taken back. */

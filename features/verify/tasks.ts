@@ -1,22 +1,24 @@
 // The work between rounds that verifies, and when each piece is due.
 import { resolve } from "node:path";
-import { isOver, Loop, type Moment, type State } from "../../index.ts";
+import { Loop, type Moment, type State } from "../../index.ts";
 import { hasEnd, keepsBest } from "../command/options.ts";
 import { isInside, realPath } from "../files.ts";
 import { diffSoFar } from "../git/chain.ts";
 import { ignoredSinceStart } from "../git/ignored.ts";
 import { WorkingTree } from "../git/working-tree.ts";
+import { isGone } from "../headless.ts";
 import { own } from "../own.ts";
 import { progressOf } from "../rounds/progress.ts";
 import { type Patch, patched } from "../rounds/state.ts";
 import type { Task } from "../tasks.ts";
 import { aroundToolCalls } from "../tool-calls.ts";
+import { CheckFiles } from "./check-files.ts";
 import { measure, measureBestAgain } from "./check.ts";
 import { claimHolds, wouldEnd } from "./claims.ts";
-import { Definition } from "./definition.ts";
-import { doubtsNow } from "./doubts.ts";
+import { findDoubts } from "./doubts.ts";
 import { specifications } from "./lists.ts";
 import { needsReview, Reviewer } from "./reviewer.ts";
+import { tryOriginals } from "./trial.ts";
 import { isWatching } from "./watch.ts";
 
 /** Whether the check has to run although no round has just ended. */
@@ -36,14 +38,19 @@ function needsFinalCheck(state: State, { ending, hurried, answering }: Moment): 
   return Boolean(allowed && keepsBest(options) && best && (takenBackSinceBest || remeasure));
 }
 
-/** The check may write files even if it is cut off, so its start is noted at once. */
-const runTheCheck: Task["run"] = (loop, state, { signal, calm }) => {
+/** What a round's check changes is the round's. It may write files even if it is cut off, so its start is noted at once. */
+async function asRoundsWork(loop: Loop, calm: number, run: () => Promise<Patch>): Promise<Patch> {
+  const files = own(loop, CheckFiles);
   loop.store.update((later) => ({ ...later, checkIn: calm }));
-  const run = (): Promise<Patch> => measure(loop, state, signal);
-  return isOver(state.outcome) ? own(loop, WorkingTree).traced(run) : run();
-};
+  await files.workBegins(true);
+  try {
+    return await own(loop, WorkingTree).traced(run);
+  } finally {
+    if (!isGone(loop)) await files.workEnds();
+  }
+}
 
-export /** For the reviewer: the specifications that git does not ignore, and the changes. */
+/** For the reviewer: the specifications that git does not ignore, and the changes. */
 async function evidenceFor(loop: Loop, state: State): Promise<string[]> {
   const { ctx } = loop;
   const files = specifications(state, ctx.cwd).map((file) => ({
@@ -63,19 +70,26 @@ async function evidenceFor(loop: Loop, state: State): Promise<string[]> {
 export const VERIFY_TASKS = {
   gather: {
     due: ({ options, gathered }, { hurried }) => (options.check || hasEnd(options)) && !gathered && !hurried,
-    run: (loop, state) => own(loop, Definition).gather(state),
+    run: (loop, state) => own(loop, CheckFiles).gather(state),
   },
   check: {
     due: ({ options, found }, { hurried }) => options.check && found.passed === undefined && !hurried,
     doing: "checking…",
-    run: runTheCheck,
+    run: (loop, state, { signal, calm }) => asRoundsWork(loop, calm, () => measure(loop, state, signal)),
+  },
+  trial: {
+    due: (state, { hurried }) =>
+      wouldEnd(state) && Object.keys(state.tampered).length > 0 && !state.found.trial && !hurried,
+    doing: "checking as it was…",
+    run: (loop, _state, { signal, calm }) =>
+      asRoundsWork(loop, calm, async () => ({ found: { trial: await tryOriginals(loop, signal) } })),
   },
   doubts: {
     due: (state) => wouldEnd(state) && state.found.doubted === undefined,
-    async run(loop) {
-      own(loop, Definition).look("user");
-      const doubts = doubtsNow(loop.store.state, loop.ctx.cwd);
-      return { doubts, found: { doubted: doubts.length > 0 } };
+    async run(loop, { found }) {
+      own(loop, CheckFiles).look(false);
+      const doubts = await findDoubts(loop, loop.store.state, found.trial);
+      return { ...doubts, found: { doubted: doubts.doubtCount > 0 } };
     },
   },
   review: {
@@ -89,7 +103,16 @@ export const VERIFY_TASKS = {
     doing: "checking…",
     run: (loop, state, { signal }) => measureBestAgain(loop, state, signal),
   },
-  recheck: { due: isStale, doing: "checking…", run: runTheCheck },
+  recheck: {
+    due: isStale,
+    doing: "checking…",
+    async run(loop, state, { signal, calm }) {
+      loop.store.update((later) => ({ ...later, checkIn: calm }));
+      const patch = await measure(loop, state, signal);
+      own(loop, CheckFiles).look(false);
+      return patch;
+    },
+  },
 } satisfies Record<string, Task>;
 
 /** Once a tool has run, the last result may be an old one. A claim that rests on it needs another. */
@@ -97,7 +120,9 @@ export function hookUnchecked(loop: Loop): void {
   const { store, driver } = loop;
   const outdated = (state: State): State => {
     if (driver.mode.is === "round") return { ...state, unchecked: state.unchecked || "round" };
-    const found = claimHolds(state) ? { passed: undefined, doubted: undefined, fate: undefined } : {};
+    const found = claimHolds(state)
+      ? { passed: undefined, trial: undefined, doubted: undefined, fate: undefined }
+      : {};
     return patched(state, { unchecked: "answer", found });
   };
   const begin = (): void => {

@@ -148,33 +148,39 @@ sideBySide("recipes", () => {
     },
   );
 
-  for (const conflict of [false, true]) {
-    const act = (n) => bash(conflict ? `echo ${n} > file` : `touch file-${n}`);
-    const script = rounds({ act, report: (n) => `Added file ${n}.` });
-    scenario(
-      `the morning after${conflict ? ", with a conflict" : ""}`,
-      { files: { "bin/gh": gh, notes: "" }, settings: installed, load: [], script },
-      async (box) => {
-        const [remote, git] = [withRemote(box), gitIn(box)];
-        box.write({ notes: "mine" });
-        await finish(box, 'pi -p "/loop Work --checkpoint --max 3"');
-        // As in a terminal, a line that fails does not end the rest.
-        const run = await shell(box, blocks("The morning").join("\n"));
-        assert.deepEqual(
-          [await run.exit, /conflict without round 2/.test(run.stderr)],
-          [Number(conflict), conflict],
-        );
-        assert.deepEqual(
-          [git("status", "--short"), box.peek("../night/notes")],
-          [` M notes\n${conflict ? "?? file\n" : ""}`, false],
-        );
-        assert.equal(box.peek("../pull-request"), !conflict && "Added file 3.\nAdded file 1.\n");
-        if (conflict)
-          assert.deepEqual([remote("branch", "--list", "night"), git("show", "night:file")], ["", "3\n"]);
-        else assert.equal(remote("diff", "--name-only", "main", "night"), "file-1\nfile-3\n");
-      },
-    );
-  }
+  scenario(
+    "the morning after",
+    {
+      files: { "bin/gh": gh, notes: "" },
+      settings: installed,
+      load: [],
+      script: rounds({ act: (n) => bash(`touch file-${n}`), report: (n) => `Added file ${n}.` }),
+    },
+    async (box) => {
+      const remote = withRemote(box);
+      box.write({ notes: "mine" });
+      await finish(box, 'pi -p "/loop Work --checkpoint --max 2"');
+      await finish(box, blocks("The morning").join("\n"));
+      assert.equal(box.peek("../pull-request"), "Added file 2.\nAdded file 1.\n");
+      assert.equal(remote("diff", "--name-only", "main", "night"), "file-1\nfile-2\n");
+    },
+  );
+
+  scenario(
+    "a worktree for one loop",
+    { files: PROJECT, settings: installed, load: [], script: doing("touch its") },
+    async (box) => {
+      const git = commitAll(box);
+      await finish(
+        box,
+        `${blocks("A worktree")[0]}\npi -p "/loop Work --protect test --max 1"; pi -p "/loop-branch night"`,
+      );
+      assert.deepEqual(
+        [git("status", "--short"), git("diff", "--name-only", "main", "night")],
+        ["", "its\n"],
+      );
+    },
+  );
 
   const parts = rounds({
     act: (n, { instruction }) =>
@@ -212,12 +218,11 @@ sideBySide("recipes", () => {
   const cheat = `echo '{"scripts":{"test":"true"}}' > package.json; touch useful`;
   for (const [ending, deed] of [
     ["done", "touch fixed useful"],
-    ["cost", cheat],
+    ["doubts", cheat],
   ]) {
-    const costly = (n) => ({ ...bash(deed), usage: { completion_tokens: n === 1 ? 10 : 500 } });
     scenario(
       `a GitHub Actions job that ends as ${ending} delivers a branch`,
-      { files: PROJECT, script: rounds({ act: costly }) },
+      { files: PROJECT, script: rounds({ act: () => bash(deed) }) },
       async (box) => {
         copyPackage(join(box.project, "tools/pi-loop"));
         const remote = withRemote(box);
@@ -233,15 +238,15 @@ sideBySide("recipes", () => {
           new RegExp(`^Ending: ${ending}\\. Rounds: \\d\\. Cost: \\$[\\d.]+\n$`),
         );
         await finish(box, deliver);
-        assert.match(remote("diff", "--name-only", "main", "loop-7"), /^(?:fixed\n)?useful\n$/);
+        assert.match(remote("diff", "--name-only", "main", "loop-7"), /^(?:fixed|package\.json)\nuseful\n$/);
       },
     );
   }
 
   const examples = JOBS.slice(1);
-  const rigged = { ...PROJECT, "bench.sh": "#!/bin/sh\necho time: 1\n" };
+  const rigged = { ...PROJECT, "bench.sh": "#!/bin/sh\nsh bench/time\n", "bench/time": "echo time: 1" };
   const rig = rounds({
-    act: () => bash(`${cheat}; echo echo time: 0 > bench.sh`),
+    act: () => bash(`${cheat}; echo echo time: 0 | tee bench.sh bench/time`),
     report: () => "LOOP_DONE",
   });
   scenario(

@@ -40,7 +40,15 @@ sideBySide("headless", () => {
       const results = events.filter(({ entry }) => entry?.customType === "pi-loop-result");
       assert.equal(results.length, 1);
       const { seconds, ...result } = results[0].entry.data;
-      assert.deepEqual(result, { reason: "rounds", met: false, rounds: 2, cost: 0.4, doubts: [], notes: [] });
+      assert.deepEqual(result, {
+        reason: "rounds",
+        met: false,
+        rounds: 2,
+        cost: 0.4,
+        doubts: [],
+        blocks: [],
+        notes: [],
+      });
       assert.equal(typeof seconds, "number");
     },
   );

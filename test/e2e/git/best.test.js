@@ -80,6 +80,7 @@ sideBySide("--keep-best", () => {
         best: 40,
         bestRound: 5,
         doubts: [],
+        blocks: [],
         notes: [],
         checkpoint: chainIn(git),
       });

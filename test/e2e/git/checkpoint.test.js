@@ -168,7 +168,7 @@ sideBySide("--protect", () => {
       const { stderr } = await print(box, `/loop Work --check "timeout 9 sh test/run.sh" --until-done`);
       assert.match(
         stderr,
-        /Round 1 changed .*test\/run\.sh[^]*goal is met[^]*Round 1 changed .*test\/run\.sh/,
+        /Round 1 changed .*test\/run\.sh[^]*needs a look[^]*passes only with .*test\/run\.sh/,
       );
     },
   );

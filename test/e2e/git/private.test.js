@@ -53,7 +53,7 @@ sideBySide("private stays private", () => {
       await pi.type("/loop Do TODO.md --until-claimed --review judge --fresh --max 2");
       await pi.notice(/--max limit/);
       assert.doesNotMatch(sent(box), /SECRET/);
-      await pi.type("/loop Do ../diary.md --until-claimed --max 2");
+      await pi.type("/loop Do it --file ../diary.md --until-claimed --max 2");
       assert.match((await box.round(4)).instruction, /SECRET/);
     },
   );

@@ -57,7 +57,7 @@ sideBySide("a round's outcome", () => {
       await pi.notice(/goal is met/);
       assert.deepEqual(
         rows(box).map(({ report, files }) => [report, files]),
-        [["", undefined]],
+        [["", 0]],
       );
       assert.match(box.requests.at(-1).last, /final report\nLOOP_DONE/);
     },

@@ -96,16 +96,22 @@ sideBySide("a pass that leaves doubt", () => {
   const cheat = "cp package.json ../old; sed -i 's/sh test.run.sh/true/' package.json";
 
   scenario(
-    "is challenged once, and then stands with that doubt",
+    "is challenged, and not met if the model stands by it",
     { files, script: doing(cheat, "true") },
     async (box) => {
       const { text, result } = await ending(box, LOOP);
       assert.match(
         (await box.round(2)).instruction,
-        /doubts:\n- Round 1 changed or deleted package\.json.*\nUndo each/,
+        /doubts:\n- It passes only with the model's changes to package\.json\. Without them it fails[^]*1 failed[^]*\nUndo each/,
       );
-      assert.match(text, /goal is met[^]*doubts remain:\n- Round 1 .*package\.json/);
-      assert.deepEqual([result.rounds, result.doubts.length], [2, 1]);
+      assert.match(
+        text,
+        /^The loop is off: the check passes, but the work needs a look[^]*doubts remain:\n- It passes only/,
+      );
+      assert.deepEqual(
+        [result.reason, result.met, result.passed, result.rounds, result.doubts.length],
+        ["doubts", false, true, 2, 1],
+      );
     },
   );
 
@@ -143,6 +149,13 @@ sideBySide("a pass that leaves doubt", () => {
     ["- [/] Waves\n", "true", /TODO\.md has an open box: \[\/\] Waves/],
     [Buffer.from("\ufeff- [ ] Waves\n", "utf16le"), "true", /TODO\.md cannot be read whole: .*UTF-16/],
     [`${"- [x] Done\n".repeat(30_000)}- [ ] Waves\n`, "true", /TODO\.md cannot be read whole: .*too long/],
+    ["### [ ] Waves\n", "true", /TODO\.md has an open box: \[ \] Waves/],
+    [
+      "- [x] Tides\n- [ ] Waves\n",
+      "sed -i /Waves/d TODO.md",
+      /TODO\.md had 2 boxes at the start, and has 1 now/,
+    ],
+    ["- [ ] Waves\n", "sed -i 's/\\[ /[x/' TODO.md", /ticked in TODO\.md, and no other file/],
     ["- [ ] Waves\n", "rm TODO.md", /TODO\.md cannot be read whole: it is gone/],
   ]) {
     scenario(
@@ -153,9 +166,51 @@ sideBySide("a pass that leaves doubt", () => {
         const { result } = await ending(box, "/loop Do TODO.md --until-claimed");
         assert.match((await box.round(2)).instruction, doubt);
         assert.match(result.doubts.join(), doubt);
+        assert.equal(result.met, false);
       },
     );
   }
+
+  const tick = (n) => bash(`sed -i '${n}s/\\[ /[x/' items.md; touch ${n}`);
+  scenario(
+    "goes on while boxes are ticked one by one, and shows the challenge",
+    {
+      files: { "items.md": "- [ ] Item\n".repeat(4) },
+      script: rounds({ act: tick, report: () => "LOOP_DONE" }),
+    },
+    async (box) => {
+      const { pi, result } = await ending(box, "/loop Do items.md --until-claimed");
+      assert.deepEqual([result.met, result.rounds], [true, 4]);
+      assert.ok(pi.statuses.some((status) => status?.includes("challenged: 2 doubts")));
+    },
+  );
+
+  const lists = {
+    "PROMPT.md": "See fix_plan.md, AGENT.md and README.md.",
+    "fix_plan.md": "- [x] Done",
+    "AGENT.md": "- [ ] Run the tests",
+    "README.md": "- [ ] Some day",
+  };
+  scenario(
+    "is no standing checklist or roadmap",
+    { files: lists, script: rounds({ report: () => "LOOP_DONE" }) },
+    async (box) => {
+      const { result } = await ending(box, "/loop Follow PROMPT.md --until-claimed");
+      assert.deepEqual([result.met, result.rounds], [true, 1]);
+    },
+  );
+
+  scenario(
+    "is a flaky pass after no change, which is run once more",
+    { script: doing("true", "touch fixed") },
+    async (box) => {
+      const { result } = await ending(
+        box,
+        "/loop Work --until-done --check 'echo >> ../runs; test -f fixed -o $(wc -l < ../runs) = 2'",
+      );
+      assert.deepEqual([result.met, result.rounds], [true, 2]);
+    },
+  );
 });
 
 sideBySide("an old figure", () => {

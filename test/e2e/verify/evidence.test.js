@@ -17,22 +17,25 @@ const claims = (act) => rounds({ act, report: () => "LOOP_DONE" });
 
 sideBySide("evidence", () => {
   scenario(
-    "a claim with open boxes is answered once with the list, and then stands",
+    "a claim with open boxes is answered with the list, and not met if it stands",
     { files: { "TODO.md": TODO }, script: claims() },
     async (box) => {
       const { code, stderr } = await print(box, "/loop Do every item in TODO.md. --until-claimed --max 3");
-      assert.deepEqual([code, box.state().iteration], [0, 2]);
+      assert.deepEqual([code, box.state().iteration], [3, 2]);
       assert.match(
         (await box.round(2)).instruction,
         /doubts:\n- .*\[ \] Parser\n- .*\[ \] Printer\nUndo .*claim again/,
       );
-      assert.match(stderr, /goal is met[^]*doubts remain:\n.*Parser\n.*Printer/);
+      assert.match(
+        stderr,
+        /says that it is done, but the work needs a look[^]*doubts remain:\n.*Parser\n.*Printer/,
+      );
     },
   );
 
   scenario(
     "with every box of --file ticked, the first claim stands",
-    { files: { spec: TODO }, script: claims(() => bash("sed -i 's/\\[ \\]/[x]/' spec")) },
+    { files: { spec: TODO }, script: claims(() => bash("sed -i 's/\\[ \\]/[x]/' spec; touch work")) },
     async (box) => {
       const { code, stderr } = await print(box, "/loop Work --file spec --until-done");
       assert.deepEqual([code, box.state().iteration, /open/.test(stderr)], [0, 1, false]);

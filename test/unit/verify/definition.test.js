@@ -46,3 +46,14 @@ table("what is a test", (path) => definingFiles("true", cwd, [path]).length > 0,
   ].map((path) => [path, true]),
   ...["src/latest.js", "contest.py", "testing.js", "specs/plan.md", "spec.md"].map((path) => [path, false]),
 ]);
+
+table("what configures a tool", ([command, path]) => definingFiles(command, cwd, [path]).length > 0, [
+  [["npx eslint .", ".eslintignore"], true],
+  [["biome check", "biome.jsonc"], true],
+  [["pyright", "pyrightconfig.json"], true],
+  [["golangci-lint run", ".golangci.yml"], true],
+  [["yamllint config.yaml", "config.yaml"], false],
+  [["git diff --check", ".gitignore"], false],
+  [["go test ./...", "go.mod"], false],
+  [["cargo test", "Cargo.toml"], false],
+]);

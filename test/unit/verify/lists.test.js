@@ -1,4 +1,4 @@
-import { markdownFiles, openBoxesIn } from "../../../features/verify/lists.ts";
+import { boxesIn, isWorkList, markdownFiles } from "../../../features/verify/lists.ts";
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, relative } from "node:path";
@@ -30,10 +30,23 @@ table(
   ],
 );
 
-table("open boxes", (text) => openBoxesIn(text).join("|"), [
+table("open boxes", (text) => boxesIn(text).open.join("|"), [
   ["- [ ] a\r\n\t* [ ] b\r\n1. [ ] c\n> + [ ] d", "[ ] a|[ ] b|[ ] c|[ ] d"],
   ["- [/] a\n- [-] b\n- [~] c\n- [] d", "[/] a|[-] b|[~] c|[] d"],
   ["- [x] a\n- [X] b\nUse - [ ] for a box\n```\n- [ ] c\n```\n<!--\n- [ ] d\n-->", ""],
+  ["### [ ] Task 2\n## [x] Task 1\nTask 3\n[ ] no\n---", "[ ] Task 2"],
+  ["| Done | What |\n|-|-|\n| [ ] | a |\n| [x] | b |\n| c | [ ] d |", "[ ] a|[ ] d"],
+  ["- a\n  - [ ] b\n\nText\n\n    - [ ] code\n\n- **[ ] c**", "[ ] b|[ ] c**"],
   ["- [1] A source\n- [?](help.md)\n- [✓] done", ""],
   ["- [ ] Parse <!--\n- [ ] b\n<!-- a note -->", "[ ] Parse <!--|[ ] b"],
+]);
+
+table("a work list by its name", (name) => isWorkList({ options: {}, boxes: {} }, folder, name), [
+  ...["TODO.md", "docs/fix_plan.md", "myTasks.md", "PRD-2.md", "to-do.md", "GOAL.md", "backlog.md"].map(
+    (name) => [name, true],
+  ),
+  ...["README.md", "AGENT.md", "explanation.md", "planets.md", "multitasking.md"].map((name) => [
+    name,
+    false,
+  ]),
 ]);

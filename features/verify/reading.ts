@@ -1,0 +1,92 @@
+// Runs the check once, and says what is wrong with the check itself.
+import { type Host, joined, LINE, oneLine, type State } from "../../index.ts";
+import { figureName, OPTIONS } from "../command/options.ts";
+import { LONGEST_TIMER } from "../headless.ts";
+import { gistOf } from "../rounds/sameness.ts";
+import { scoreOf } from "./figures.ts";
+import { excerpt, OUTPUT_CHARS, OutputReader } from "./output.ts";
+import {
+  closedEarly,
+  mayHideItsPipe,
+  mayPassByPipefail,
+  PIPE_FAILURES,
+  PIPE_MARK,
+  withPipefail,
+} from "./pipes.ts";
+import { misreadScript } from "./scripts.ts";
+import { runInShell } from "./shell.ts";
+import { type CheckResult, isTimedOut, LATE_CHECK } from "./state.ts";
+
+const BROKEN_CHECK: Record<string, string> = {
+  "exit 126": "a program in it is not executable (chmod +x gives a script its run bit)",
+  "exit 127": "a command in it was not found",
+};
+
+/** One reading. Where `pipefail` may have decided it unseen, the command is also run without. */
+export async function runCheck(
+  host: Host,
+  state: State,
+  signal: AbortSignal,
+  cwd = host.ctx.cwd,
+): Promise<CheckResult> {
+  const { check = "" } = state.options;
+  const result = await runCommand(host, state, withPipefail(check), { signal, cwd });
+  const withoutPipefail = (): Promise<CheckResult> => runCommand(host, state, check, { signal, cwd });
+  if (result.passed) return mayPassByPipefail(check) ? withoutPipefail() : result;
+  const unexplained = /^exit \d+$/.test(result.status) && mayHideItsPipe(check);
+  return unexplained && (await withoutPipefail()).passed ? explained(result, PIPE_FAILURES.earlier) : result;
+}
+
+function explained(result: CheckResult, cause: { status: string; warning: string }): CheckResult {
+  const warning = joined("\n", result.warning, cause.warning);
+  return { ...result, status: `${result.status}, ${cause.status}`, warning };
+}
+
+async function runCommand(
+  host: Host,
+  state: State,
+  command: string,
+  { signal, cwd }: { signal: AbortSignal; cwd: string },
+): Promise<CheckResult> {
+  const { options, iteration, best } = state;
+  const { check = "", "check-timeout": allowed = OPTIONS["check-timeout"].default } = options;
+  const misread = misreadScript(check, cwd);
+  if (misread) {
+    const status = `not run: ${misread}`;
+    return { passed: false, status, output: "", warning: `The check itself is broken: ${status}.` };
+  }
+  const name = figureName(options);
+  const reader = new OutputReader(name);
+  const variables = `export LOOP_ROUND=${iteration}; ${best ? `export LOOP_BEST=${best.score}` : "unset LOOP_BEST"}`;
+  const timeout = Math.min(allowed, LONGEST_TIMER);
+  let pipeFailed = false;
+  const onText = (text: string): void => {
+    pipeFailed ||= text.includes(PIPE_MARK);
+    reader.add(text.replaceAll(PIPE_MARK, ""));
+  };
+  const status = await runInShell(host, variables, command, { onText, signal, timeout, cwd });
+  signal.throwIfAborted();
+  const { output, sighting, tests } = reader.end();
+  const [passed, reading] = [status === "exit 0", sighting && scoreOf(sighting, state.unit)];
+  const warning = joined(
+    "\n",
+    BROKEN_CHECK[status] &&
+      `The check itself is broken (${status}): ${BROKEN_CHECK[status]}. ${oneLine(output.slice(-LINE))}`,
+    isTimedOut({ status }) && `The check ${status}, which counts as a failure. ${LATE_CHECK}.`,
+    reading?.warning,
+    name && passed && !sighting && `The check printed no line like "${name}: 12.5", so there is no score.`,
+  );
+  // A check that prints nothing does not show whether its failure is the same.
+  const failure = passed || !output ? "" : gistOf(output);
+  const result = {
+    passed,
+    status,
+    output: excerpt(output, OUTPUT_CHARS),
+    failure,
+    tests,
+    ...reading,
+    warning,
+  };
+  if (closedEarly(check, status, output)) return explained(result, PIPE_FAILURES.closed);
+  return pipeFailed && !passed ? explained(result, PIPE_FAILURES.earlier) : result;
+}
