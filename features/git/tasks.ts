@@ -32,8 +32,8 @@ function onFiles(
 const seen = (calm: number): Patch => ({ seenIn: calm, checkIn: 0, asideIn: 0 });
 
 /** This process has run the round's check since the last snapshot, and that run is over. */
-function hasBeenChecked({ checkIn, found }: State, { since, calm }: Moment): boolean {
-  return checkIn >= Math.max(since, 1) && (found.passed !== undefined || checkIn !== calm);
+function hasBeenChecked({ checkIn, checkIsOver }: State, { since, calm }: Moment): boolean {
+  return checkIn >= Math.max(since, 1) && (checkIsOver || checkIn !== calm);
 }
 
 /** A round that repeats its calls may still get work done, so the brake has the files looked at first. */

@@ -45,6 +45,7 @@ export const VERIFY_FIELDS = {
   met: Flag, // Set as a round is judged, or by a passing check with no round.
   unchecked: Type.Enum(["", "round", "answer"]), // In which of these tools have run since the last check.
   checkIn: Count, // The calm in which a check last began, until the files have been looked at again.
+  checkIsOver: Flag, // That run of the check has given its result.
 
   gathered: Flag, // The next two are those of this goal and check.
   defining: Type.Record(Text, Text), // A hash of each file that defines the check, as the user left it.

@@ -41,10 +41,10 @@ function needsFinalCheck(state: State, { ending, hurried, answering }: Moment): 
 /** What a round's check changes is the round's. It may write files even if it is cut off, so its start is noted at once. */
 async function asRoundsWork(loop: Loop, calm: number, run: () => Promise<Patch>): Promise<Patch> {
   const files = own(loop, CheckFiles);
-  loop.store.update((later) => ({ ...later, checkIn: calm }));
+  loop.store.update((later) => ({ ...later, checkIn: calm, checkIsOver: false }));
   await files.workBegins(true);
   try {
-    return await own(loop, WorkingTree).traced(run);
+    return { ...(await own(loop, WorkingTree).traced(run)), checkIsOver: true };
   } finally {
     if (!isGone(loop)) await files.workEnds();
   }

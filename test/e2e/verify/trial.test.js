@@ -57,6 +57,20 @@ sideBySide("a pass after the model has changed a test", () => {
     },
   );
 
+  scenario(
+    "is tried to its end under a guard, however slow the check",
+    { files, script: doing(`${MEND}; ${EXTEND}`) },
+    async (box) => {
+      commitAll(box);
+      const { met } = await results(
+        box,
+        await sharedPi(box),
+        `${loop("sleep 1; sh test/sum.sh")} --protect .gitignore`,
+      );
+      assert.equal(met, true);
+    },
+  );
+
   for (const [where, prepare, cheat] of [
     ["without git", () => {}, CHEAT],
     ["once the model has committed", commitAll, `${CHEAT}; git commit -qam Its`],

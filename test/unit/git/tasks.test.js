@@ -22,7 +22,7 @@ table("the steps after a round", ([state, more]) => stepOf(state, more), [
   [[{ ...seen(round({ files: 1 })), checkIn: CALM }, { calm: CALM + 1 }], "recount"],
   [[{ ...seen(round({ files: 1 })), remeasure: true }], "setAside"],
   [[round({ files: 1, aside: true })], "bringBack"],
-  [[{ ...ranked(1), checkIn: CALM }], "recount"],
+  [[{ ...ranked(1), checkIn: CALM, checkIsOver: true }], "recount"],
   [[ranked(1)], "commit"],
   [[ranked(1, { committed: true })], "takeBack"],
   [[ranked(9, { committed: true })], "judge"],
