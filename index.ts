@@ -4,7 +4,7 @@
  * This file is the plain loop, and works when copied alone. Data flows one way through it:
  * entries → outcome → next → step → effect → instruction.
  *
- *   Pure:      Text, State, The seam, Errors, Rounds, Policy, Words, Context
+ *   Pure:      Helpers, State, The seam, Errors, Rounds, Policy, Words, Context
  *   Touch Pi:  Store, Pi workarounds, Display, The running round, Steps, Driver, Commands, Wiring
  *
  * The package adds every option and every other command from features/, through "The seam".
@@ -26,15 +26,15 @@ import { Create } from "typebox/value";
 export type Message = Pi.ContextEvent["messages"][number];
 export type Model = Ai.Model<Ai.Api>;
 
-// ── Text ────────────────────────────────────────────────────────────────────────────────────────
+// ── Helpers ─────────────────────────────────────────────────────────────────────────────────────
 
-/** A piece of text, or nothing. `joined` leaves out the latter. */
-export type Part = string | false | 0 | null | undefined;
+/** A piece of text, or nothing. `joinTruthy` leaves out the latter. */
+export type MaybeText = string | false | 0 | null | undefined;
 
 /** Characters of a goal, an error or a line of output, where it is shown in one line. */
 export const LINE = 300;
 
-export function joined(separator: string, ...parts: Part[]): string {
+export function joinTruthy(separator: string, ...parts: MaybeText[]): string {
   return parts.filter(Boolean).join(separator);
 }
 
@@ -67,6 +67,15 @@ export function secondsIn(duration: string): number {
   return parts.reduce((sum, [, amount, unit = ""]) => sum + Number(amount) * (sizes[unit] ?? NaN), 0);
 }
 
+/** Gives undefined in place of an exception. */
+export function attempt<Result>(work: () => Result): Result | undefined {
+  try {
+    return work();
+  } catch {
+    return undefined;
+  }
+}
+
 // ── State ───────────────────────────────────────────────────────────────────────────────────────
 
 export type Fields<Properties extends Type.TProperties> = Static<Type.TObject<Properties>>;
@@ -81,14 +90,14 @@ export const orNull = <Schema extends TSchema>(schema: Schema) => Type.Union([Ty
 export interface Cuts {
   plain: "stopped" | "error" | "overflowing";
 }
-export interface Notes {
-  plain: keyof typeof PLAIN_NOTES;
+export interface Hints {
+  plain: keyof typeof PLAIN_HINTS;
 }
 export interface Endings {
   plain: keyof typeof PLAIN_ENDINGS;
 }
 type Cut = Cuts[keyof Cuts];
-export type Note = Notes[keyof Notes];
+export type Hint = Hints[keyof Hints];
 export type Ending = Endings[keyof Endings];
 
 export const OUTCOME = {
@@ -119,32 +128,56 @@ export const Failure = Type.Object({
 });
 export type Failure = Static<typeof Failure>;
 
+/** A field of the state lives until the first of the events that its row names. */
+export type Lifetime =
+  | "try" // An instruction goes out, for a new round or again.
+  | "round" // A round is judged.
+  | "command" // A `/loop` is accepted.
+  | "start" // A loop that was off is turned on. That also ends the three above.
+  | "terms" // The goal or the check is changed.
+  | "check" // The check, or the figure that it is scored by, is changed.
+  | "goal" // The goal has been met, or the loop is turned on with another.
+  | "ever";
+
+export function field<Schema extends TSchema>(type: Schema, ...until: [Lifetime, ...Lifetime[]]) {
+  return { type, until };
+}
+export type FieldRows = Record<string, ReturnType<typeof field>>;
+export type StateOf<Rows extends FieldRows> = Fields<{ [Name in keyof Rows]: Rows[Name]["type"] }>;
+
+const Owner = Type.Object({
+  session: Text,
+  pid: Count,
+  birth: Text,
+  boot: Type.Optional(Text),
+  since: Count,
+});
+
 /** Each field starts as the first or the empty value of its type. Times are in ms since 1970. */
 export const FIELDS = {
-  phase: Type.Enum(["off", "running", "stopping"]),
-  wish: Type.Enum(["", "now", "pause"]), // While stopping: after the round, at once, or only for a pause.
-  stopped: Text, // The last ending.
-  goal: Text, // As it was typed.
-  options: Type.Object({}), // Those in force, without defaults. The plain loop has none.
-  owner: Type.Object({ session: Text, pid: Count, birth: Text, boot: Type.Optional(Text), since: Count }), // Its driver.
-  base: Count, // The round count when the user turned the loop on.
-  startedAt: Count, // The time of that.
-
-  iteration: Count, // The latest round.
-  open: Flag, // It has yet to be judged.
-  outcome: orNull(Type.Object(OUTCOME)), // From the end of its run until then.
-  failure: orNull(Failure), // Set when a run ends in an error, and cleared by a good reply.
-  restAt: Count, // When the latest wait began. Its length is derived.
-  wokenAt: Count, // When the user last ended one.
-  notes: Type.Array(Text), // For the open or the coming instruction.
-  idle: Count, // Rounds in a row that did nothing new.
+  phase: field(Type.Enum(["off", "running", "stopping"]), "start"),
+  wish: field(Type.Enum(["", "now", "pause"]), "command"), // How to stop: after the round, at once, or to pause.
+  stopped: field(Text, "ever"), // The name of the last ending.
+  goal: field(Text, "start"), // The goal as it was typed.
+  options: field(Type.Object({}), "start"), // The options in force, without defaults. The plain loop has none.
+  owner: field(Owner, "ever"), // The session and the process that drive the loop.
+  base: field(Count, "start"), // The session's count of rounds when the user turned the loop on.
+  startedAt: field(Count, "start"), // When the user turned the loop on.
+  iteration: field(Count, "ever"), // The number of the latest round.
+  open: field(Flag, "round"), // The latest round has yet to be judged.
+  outcome: field(orNull(Type.Object(OUTCOME)), "try", "round"), // What that round did, once its run has ended.
+  failure: field(orNull(Failure), "start"), // Set when a run ends in an error, and cleared by a good reply.
+  restAt: field(Count, "start"), // When the latest wait began. Its length is derived from the counts.
+  wokenAt: field(Count, "start"), // When the user last ended a wait.
+  notes: field(Type.Array(Text), "start"), // The names of the hints in the open or the coming instruction.
+  idle: field(Count, "start"), // Rounds in a row that did nothing new.
 };
 export interface Options {}
-export interface State extends Fields<typeof FIELDS> {
+export interface State extends StateOf<typeof FIELDS> {
   stopped: Ending | "";
   options: Options;
   outcome: Outcome | null;
-  notes: Note[];
+  notes: Hint[];
 }
 export type Owner = State["owner"];
 type Update = (state: State) => State;
@@ -157,14 +190,21 @@ type StateRecord = Partial<State> & { v?: number; whole?: boolean };
 export interface Format {
   initial: State;
   options: string[];
+  /** The first values of the fields that end with an event. */
+  resetsAt(...events: Lifetime[]): Partial<State>;
   isRecord(data: unknown): data is StateRecord;
 }
 
-export function formatOf(fields: Type.TProperties & { options: Type.TObject }): Format {
-  const record = Compile(Type.Partial(Type.Object({ ...fields, v: Type.Literal(FORMAT), whole: Flag })));
+export function formatOf(rows: FieldRows & { options: { type: Type.TObject } }): Format {
+  const types = Object.fromEntries(Object.entries(rows).map(([name, { type }]) => [name, type]));
+  const record = Compile(Type.Partial(Type.Object({ ...types, v: Type.Literal(FORMAT), whole: Flag })));
+  const initial = Create(Type.Object(types));
+  const endsAt = (name: string, events: Lifetime[]) => rows[name]?.until.some((end) => events.includes(end));
   return {
-    initial: Create(Type.Object(fields)) as unknown as State,
-    options: Object.keys(fields.options.properties),
+    initial: initial as unknown as State,
+    options: Object.keys(rows.options.type.properties),
+    resetsAt: (...events) =>
+      Object.fromEntries(Object.entries(initial).filter(([name]) => endsAt(name, events))),
     isRecord: (data): data is StateRecord => record.Check(data),
   };
 }
@@ -185,7 +225,8 @@ export function defined<Shape extends object>(fields: Shape): Shape {
 export interface Features {
   // What is stored
   format: Format;
-  emptyLog(): Log;
+  /** What the package adds to the log of a session that has no entry yet. */
+  moreLog?(): Partial<Log>;
   /** Sees each entry of the session after the log has. `change` is what it did to the state. */
   fold?(log: Log, entry: Pi.SessionEntry, change?: Partial<State>): void;
   /** The record that is written for a change of the state, if any. */
@@ -205,7 +246,7 @@ export interface Features {
   judged(state: State, now: number): State;
 
   // What is said
-  notes: NoteRows;
+  hints: HintRows;
   instruction?(state: State, window?: number): InstructionParts;
   /** Changes what the model sees. The cache holds only if each message is always changed alike. */
   shape?: (messages: Message[], log: Log, on: boolean) => Message[];
@@ -220,7 +261,7 @@ export interface Features {
 }
 
 interface LoopEvents {
-  beat: []; // Four times a second, while the loop is on.
+  heartbeat: []; // Four times a second, while the loop is on.
   shown: []; // The status line has been brought up to date.
   failed: [failure: Failure]; // A run has ended in a provider's error.
   judged: [];
@@ -475,7 +516,7 @@ export interface Background {
 
 /** Seconds. Each series doubles from `first` up to `most`. The brake alone is shorter than a five-minute prompt cache. */
 export const BACKOFF = { first: 5, most: 60 };
-const BRAKE = { first: 2, most: 240 };
+const SLOWDOWN = { first: 2, most: 240 };
 const LONGEST_RETRY_AFTER = 900;
 /** The brake begins with this many idle rounds in a row. */
 export const IDLE_ROUNDS = 3;
@@ -490,7 +531,7 @@ export interface Facts {
   asking?: boolean; // Either is about to make a request.
   queued?: boolean; // An abort has stranded a message of the user's in Pi's queue.
   since: number; // When this process took the loop over.
-  calm: number; // Since then only the job has been at work: there was no run and no wait. No two are equal.
+  epoch: number; // Since then only the job has been at work: there was no run and no wait. No two are equal.
   notBefore: number; // The end of the wait after a restore or Esc.
   trouble?: string; // Why the session cannot be saved or the project reached.
 }
@@ -498,12 +539,12 @@ export interface Facts {
 /** The facts, and what `next` has made of them. A hurried ending skips slow work. */
 export interface Moment extends Facts {
   ending?: Ending;
-  hurried: boolean;
+  skipSlowWork: boolean;
   wakesAt: number;
 }
 
 /** Before a round is judged or the loop ends; once the wait is over; and just before the instruction. */
-export type Stage = "owed" | "afterWait" | "beforeInstruction";
+export type Stage = "afterRun" | "afterWait" | "beforeInstruction";
 
 export interface TaskStep {
   do: "task";
@@ -560,14 +601,11 @@ export function next(state: State, facts: Facts, features: Features): Step {
   const cuts = endings.map((name) => features.endings[name]?.cuts);
   const atOnce = state.wish === "now" || cuts.includes("now");
   const cutShort = atOnce || (facts.asking && cuts.includes("request"));
-  const hurried = atOnce || Boolean(facts.trouble);
-  if (facts.running) return { do: cutShort || hurried ? "cut" : "work" };
+  const skipSlowWork = atOnce || Boolean(facts.trouble);
+  if (facts.running) return { do: cutShort || skipSlowWork ? "cut" : "work" };
   if (facts.answering && cutShort) return { do: "cut" };
-  const step = betweenRounds(
-    state,
-    { ...facts, ending: endings[0], hurried, wakesAt: features.wakeTime(state, facts) },
-    features,
-  );
+  const wakesAt = features.wakeTime(state, facts);
+  const step = betweenRounds(state, { ...facts, ending: endings[0], skipSlowWork, wakesAt }, features);
   // An answer may finish, as a round may. Until then the loop stays on, and so do its limits.
   return facts.answering && step.do === "stop" ? { do: "work" } : step;
 }
@@ -575,7 +613,7 @@ export function next(state: State, facts: Facts, features: Features): Step {
 function betweenRounds(state: State, moment: Moment, features: Features): Step {
   const { ending, trouble, now } = moment;
   if (trouble && !ending) return { do: "wait", until: now + BACKOFF.first * 1000 };
-  const owed = features.step?.("owed", state, moment);
+  const owed = features.step?.("afterRun", state, moment);
   if (owed) return owed;
   if (isOver(state.outcome)) return { do: "judge" };
   if (!ending) return beforeRound(state, moment, features);
@@ -604,14 +642,14 @@ function cureFor(state: State): Step | undefined {
 }
 
 /** Seconds between the latest round or error and the next instruction. */
-export function restOf({ failure, open, idle }: State): number {
-  if (!failure) return open ? 0 : doubled(BRAKE, idle - IDLE_ROUNDS + 1);
+export function waitSeconds({ failure, open, idle }: State): number {
+  if (!failure) return open ? 0 : doubled(SLOWDOWN, idle - IDLE_ROUNDS + 1);
   if (failure.kind === "overflow") return failure.cured ? 0 : doubled(BACKOFF, failure.stalls);
   return Math.max(doubled(BACKOFF, failure.count), Math.min(failure.retryAfter, LONGEST_RETRY_AFTER));
 }
 
 /** When a rest ends or ended; 0 if there was none. The user and a restart both end it. */
-export function endOfRest(state: State, { since }: Facts, rest = restOf(state)): number {
+export function endOfWait(state: State, { since }: Facts, rest = waitSeconds(state)): number {
   const { restAt, wokenAt } = state;
   if (wokenAt > restAt) return Math.max(wokenAt, since);
   if (since >= restAt) return since;
@@ -620,13 +658,15 @@ export function endOfRest(state: State, { since }: Facts, rest = restOf(state)):
 
 // What each result does to the state
 
-export function noted(state: State, note: Note | false): State {
-  return note && !state.notes.includes(note) ? { ...state, notes: [...state.notes, note] } : state;
+export function withHint(state: State, hint: Hint | false): State {
+  return hint && !state.notes.includes(hint) ? { ...state, notes: [...state.notes, hint] } : state;
 }
 
-/** A loop that was off starts from the first values. Its round numbers go on. */
-export function begunAnew({ iteration, owner, stopped }: State, initial: State, now: number): State {
-  return { ...initial, iteration, owner, stopped, base: iteration, startedAt: now };
+/** The state of a loop that was off. Fields that this copy does not know are dropped, and round numbers go on. */
+export function begunAnew(state: State, format: Format, now: number): State {
+  const known = Object.fromEntries(Object.entries(state).filter(([name]) => name in format.initial));
+  const resets = format.resetsAt("try", "round", "command", "start");
+  return { ...format.initial, ...known, ...resets, base: state.iteration, startedAt: now };
 }
 
 /** The user has spoken: the wait is over, and the brake is off. */
@@ -635,8 +675,13 @@ export function woken(state: State, now: number): State {
 }
 
 /** The state once the next instruction goes out. */
-export function opened(state: State): State {
-  return { ...state, iteration: state.iteration + (state.open ? 0 : 1), open: true, outcome: null };
+export function opened(state: State, format: Format): State {
+  return {
+    ...state,
+    ...format.resetsAt("try"),
+    iteration: state.iteration + (state.open ? 0 : 1),
+    open: true,
+  };
 }
 
 /** The state once a run is over: the provider's failure, and the round's outcome if it has none yet. */
@@ -657,12 +702,12 @@ export function afterRun(background: Background, seen: Evidence, features: Featu
   const cut = ownCut ?? (hopping ? "overflowing" : undefined);
   const outcome = defined({ ...readOutcome(round, cut), ...features.read?.(round, { ...background, cut }) });
   if (isOver(outcome)) return { ...state, outcome };
-  const notes = state.notes.filter((note) => !features.notes[note]?.once);
-  return noted({ ...state, outcome, notes }, retryNote(outcome, failure, round.answered));
+  const notes = state.notes.filter((hint) => !features.hints[hint]?.once);
+  return withHint({ ...state, outcome, notes }, retryHint(outcome, failure, round.answered));
 }
 
 /** A retry that the model never saw the first time stays the same request, byte for byte. */
-function retryNote({ end }: Outcome, failure: Failure | null, answered: boolean): Note | false {
+function retryHint({ end }: Outcome, failure: Failure | null, answered: boolean): Hint | false {
   if (!failure) return end === "interrupted" && "interrupted";
   return failure.kind === "overflow" ? "compacted" : answered && "error";
 }
@@ -698,24 +743,25 @@ export function afterHandover(state: State): State {
 }
 
 /** Books a round that is over. Its notes are picked after this. */
-export function booked(state: State, now: number): State {
+export function afterRound(state: State, format: Format, now: number): State {
   const idle = state.outcome?.tools === 0 ? state.idle + 1 : 0;
-  return { ...state, open: false, outcome: null, restAt: now, idle };
+  return { ...state, ...format.resetsAt("round"), restAt: now, idle };
 }
 
-export function notesAfter(round: RoundResult, state: State, rows: NoteRows): Note[] {
-  return (Object.keys(rows) as Note[]).filter((note) => rows[note]?.when?.(round, state));
+export function hintsAfter(round: RoundResult, state: State, rows: HintRows): Hint[] {
+  return (Object.keys(rows) as Hint[]).filter((hint) => rows[hint]?.when?.(round, state));
 }
 
-function judged(before: State, now: number): State {
-  const state = booked(before, now);
-  return { ...state, notes: before.outcome ? notesAfter(before.outcome, state, PLAIN_NOTES) : [] };
+function judged(before: State, format: Format, now: number): State {
+  const state = afterRound(before, format, now);
+  return { ...state, notes: before.outcome ? hintsAfter(before.outcome, state, PLAIN_HINTS) : [] };
 }
 
-function ended(state: State, ending: Ending, leaves?: EndingRow["leaves"]): State {
+function ended(state: State, ending: Ending, { endings, format }: Features): State {
+  const leaves = endings[ending]?.leaves;
   const released = { ...state, owner: { ...state.owner, pid: 0 } };
   if (leaves === "on") return released;
-  const round = leaves ? {} : { open: false, outcome: null };
+  const round = leaves ? {} : format.resetsAt("round");
   return { ...released, ...round, phase: "off", wish: "", stopped: ending };
 }
 
@@ -743,15 +789,15 @@ export function endlessRules(until = "the user's stop commands end"): string {
 /** All that is known of a round that is over. */
 export interface RoundResult extends Outcome {}
 
-export interface NoteRow {
-  says: string | ((state: State, window?: number) => Part);
+export interface HintRow {
+  says: string | ((state: State, window?: number) => MaybeText);
   /** Which rounds it follows. A note without this is added to a retry. */
   when?: (round: RoundResult, state: State) => unknown;
   once?: true; // It is not repeated in a retry.
 }
-export type NoteRows = Partial<Record<Note, NoteRow>>;
+export type HintRows = Partial<Record<Hint, HintRow>>;
 
-export const PLAIN_NOTES = {
+export const PLAIN_HINTS = {
   overflowing: {
     says: "Your context is small, and overflowed again and again. Read and print only a few lines at a time.",
     when: ({ cut }) => cut === "overflowing",
@@ -774,13 +820,13 @@ export const PLAIN_NOTES = {
   },
   error: { says: "The last attempt ended in an error on the way to you. Pick up where you stopped." },
   interrupted: { says: "You were interrupted. Pick up where you stopped." },
-} satisfies Record<string, NoteRow>;
+} satisfies Record<string, HintRow>;
 
 /** `report` stands before the rules, `rules` in place of the last two, and `advice` after them. */
 export interface InstructionParts {
-  report?: Part;
-  rules?: Part;
-  advice?: Part;
+  report?: MaybeText;
+  rules?: MaybeText;
+  advice?: MaybeText;
 }
 
 /**
@@ -789,15 +835,15 @@ export interface InstructionParts {
  */
 export function instruction(state: State, features: Features, window?: number): string {
   const { report, rules = endlessRules(), advice } = features.instruction?.(state, window) ?? {};
-  const notes = state.notes.map((note) => {
-    const says = features.notes[note]?.says;
+  const notes = state.notes.map((hint) => {
+    const says = features.hints[hint]?.says;
     return typeof says === "function" ? says(state, window) : says;
   });
-  return joined(
+  return joinTruthy(
     "\n\n",
     `Loop round ${state.iteration}. Goal:\n${state.goal.length > SHORT_GOAL ? GOAL_ABOVE : state.goal}`,
     report,
-    joined("\n", RULES, rules),
+    joinTruthy("\n", RULES, rules),
     advice,
     CALL_TO_ACT,
     ...notes,
@@ -842,10 +888,10 @@ export function statusLine(
   const sign = notes.includes("toolless") ? "⚠" : notes.includes("failed") && "✗";
   const failed = tools.failed > 0 && `(${tools.failed} failed)`;
   const time = tools.ms >= 1000 && `${(tools.ms / 1000).toFixed(1)}s`;
-  return joined(
+  return joinTruthy(
     " · ",
-    joined(" ", tag, activity, !showTools && phase === "running" && sign),
-    showTools && joined(" ", plural(tools.count, "tool"), failed, time),
+    joinTruthy(" ", tag, activity, !showTools && phase === "running" && sign),
+    showTools && joinTruthy(" ", plural(tools.count, "tool"), failed, time),
   );
 }
 
@@ -858,9 +904,9 @@ export interface Start {
 }
 
 export function banner({ goal }: State, { resumed, replaced }: Start, soFar?: string): string {
-  return joined(
+  return joinTruthy(
     "\n",
-    `The loop is ${resumed ? joined(", ", "resumed", soFar) : "on"}. /loop-off stops it.`,
+    `The loop is ${resumed ? joinTruthy(", ", "resumed", soFar) : "on"}. /loop-off stops it.`,
     `Goal: ${oneLine(goal)}`,
     replaced && `It replaces: ${oneLine(replaced)}`,
   );
@@ -883,7 +929,7 @@ function overflowAdvice({ failure }: State, model?: Model): string {
     `The window of ${modelName(model)} is ${model.contextWindow} tokens, of which Pi keeps ${MARGIN_TOKENS} free.`;
   const cure =
     "Give the model a larger window (contextWindow in models.json, and on its server), choose another, or shorten the goal.";
-  return joined("\n", failure?.text, joined(" ", window, cure));
+  return joinTruthy("\n", failure?.text, joinTruthy(" ", window, cure));
 }
 
 // ── Context ─────────────────────────────────────────────────────────────────────────────────────
@@ -991,13 +1037,8 @@ function supplyGoal(messages: Message[], log: Pick<Log, "goals" | "state">, on: 
       const goal = goalAt(log, message.timestamp);
       const current = on && message.timestamp >= startedAt;
       if (current || message.summary.includes(goal)) shown = goal;
-      return current
-        ? summaryWith(
-            goal,
-            message,
-            messages.slice(i + 1).find(({ role }) => role !== "system"),
-          )
-        : message;
+      const following = messages.slice(i + 1).find(({ role }) => role !== "system");
+      return current ? summaryWith(goal, message, following) : message;
     }
     if (!isInstruction(message)) return message;
     const before = shown;
@@ -1092,21 +1133,21 @@ export interface Log {
   damaged: boolean; // A record that could not be read came after the user last gave a goal.
 }
 
-export function emptyLog({ initial }: Format): Log {
-  return { state: initial, goals: [], onDisk: false, damaged: false } as Partial<Log> as Log;
+export function emptyLog(features: Features): Log {
+  return {
+    state: features.format.initial,
+    goals: [],
+    onDisk: false,
+    damaged: false,
+    ...features.moreLog?.(),
+  } as Log;
 }
 
 function isStateEntry(entry: Pi.SessionEntry): entry is Pi.CustomEntry {
   return entry.type === "custom" && entry.customType === STATE_ENTRY;
 }
 
-export function fromJson(text: string): unknown {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return undefined;
-  }
-}
+export const fromJson = (text: string): unknown => attempt(() => JSON.parse(text));
 
 function foldRecord(log: Log, data: unknown, at: number, format: Format): Partial<State> | undefined {
   if (!format.isRecord(data)) {
@@ -1132,7 +1173,7 @@ export function fold(log: Log, entry: Pi.SessionEntry, features: Features): void
 
 /** An entry without its parent shows that a line was lost. A torn last line has no child. */
 export function foldAll(entries: Pi.SessionEntry[], features: Features): Log {
-  const log = features.emptyLog();
+  const log = emptyLog(features);
   const ids = new Set(entries.map(({ id }) => id));
   for (const entry of entries) {
     if (entry.parentId && !ids.has(entry.parentId) && log.state.phase !== "off") log.damaged = true;
@@ -1141,13 +1182,7 @@ export function foldAll(entries: Pi.SessionEntry[], features: Features): Log {
   return log;
 }
 
-export function statOf(path: string): fs.Stats | undefined {
-  try {
-    return fs.statSync(path);
-  } catch {
-    return undefined;
-  }
-}
+export const statOf = (path: string): fs.Stats | undefined => attempt(() => fs.statSync(path));
 
 export function isFile(path: string): boolean {
   return statOf(path)?.isFile() ?? false;
@@ -1164,9 +1199,8 @@ export function recordOf(before: State, after: State, features: Features): Parti
     (key) => after[key] !== before[key] && !isDeepStrictEqual(after[key], before[key]),
   );
   if (changed.length === 0) return undefined;
-  const change = Object.fromEntries(
-    (["phase", "iteration", ...changed] as const).map((key) => [key, after[key]]),
-  );
+  const keys = ["phase", "iteration", ...changed] as const;
+  const change = Object.fromEntries(keys.map((key) => [key, after[key]]));
   return features.record ? features.record(change, before, after) : change;
 }
 
@@ -1180,20 +1214,13 @@ function recordInInstruction(entry: Pi.SessionEntry, { iteration }: State): { da
 
 /** They have the opener unmarked, after an instruction. */
 function isOlderOpener(message: Message, previous?: Message): boolean {
-  return (
-    message.role === "user" && isInstruction(previous) && Ai.contentText(message.content).startsWith("/loop ")
-  );
+  if (message.role !== "user" || !isInstruction(previous)) return false;
+  return Ai.contentText(message.content).startsWith("/loop ");
 }
 
 // Who drives the loop
 
-function fromProc(path: string): string | undefined {
-  try {
-    return fs.readFileSync(`/proc/${path}`, "utf8").trim();
-  } catch {
-    return undefined;
-  }
-}
+const fromProc = (path: string) => attempt(() => fs.readFileSync(`/proc/${path}`, "utf8").trim());
 
 /** The clock and the uptime drift apart when a virtual machine sleeps, so neither can tell a reboot. */
 const bootId = (): string | undefined => fromProc("sys/kernel/random/boot_id");
@@ -1202,14 +1229,9 @@ const bootId = (): string | undefined => fromProc("sys/kernel/random/boot_id");
 function birthOf(pid: number): string {
   const fields = fromProc(`${pid}/stat`)?.split(") ").at(-1)?.split(" ");
   if (fields) return fields[0] === "Z" ? "dead" : (fields[19] ?? "");
-  try {
-    const options = { env: { ...process.env, TZ: "UTC", LC_ALL: "C" }, stdio: "pipe" } as const;
-    return execFileSync("ps", ["-o", "lstart=", "-p", `${pid}`], options)
-      .toString()
-      .replace(/\W/g, "");
-  } catch {
-    return "";
-  }
+  const options = { env: { ...process.env, TZ: "UTC", LC_ALL: "C" }, stdio: "pipe" } as const;
+  const started = attempt(() => execFileSync("ps", ["-o", "lstart=", "-p", `${pid}`], options));
+  return started?.toString().replace(/\W/g, "") ?? "";
 }
 
 export function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
@@ -1220,23 +1242,15 @@ export function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
 
 export function isOtherLivePi({ pid, birth, boot }: Owner): boolean {
   if (!pid || pid === process.pid || (boot && boot !== bootId())) return false;
-  try {
-    process.kill(pid, 0);
-    return birthOf(pid) === birth;
-  } catch {
-    return false;
-  }
+  return attempt(() => process.kill(pid, 0)) === true && birthOf(pid) === birth;
 }
-
-/** A loop that is "on" has yet to end, whether its Pi lives or not. */
-export type Standing = "on" | "paused" | "preparing" | "off";
 
 /** Tells other Pis where a loop is, even if its session is elsewhere, damaged or unsaved. */
 export interface Address {
   cwd: string;
   file: string; // The session's.
   owner: Owner;
-  stands?: Standing;
+  stands?: "on" | "paused" | "preparing" | "off"; // A loop that is "on" has yet to end, even if its Pi is down.
   lone?: boolean; // It runs from this file alone, and so takes no command from another Pi.
 }
 
@@ -1250,15 +1264,14 @@ export function addressOf({ cwd, sessionManager }: Pi.ExtensionContext, owner: O
 export const addressFile = ({ owner, file }: Address): string =>
   addressBook(`${owner.session}-${hash("sha1", file).slice(0, 8)}`);
 
+/** If this fails, a Pi that opens the session itself still finds the loop. */
 export function writeAddress(address: Address): void {
   const path = addressFile(address);
-  try {
+  attempt(() => {
     fs.mkdirSync(addressBook(), { recursive: true });
     fs.writeFileSync(`${path}.${process.pid}`, JSON.stringify(address));
     fs.renameSync(`${path}.${process.pid}`, path);
-  } catch {
-    // A Pi that opens this session still finds the loop.
-  }
+  });
 }
 
 /** Owns the session's entries and their fold. `state` runs ahead of `log.state` until it is saved. */
@@ -1283,11 +1296,10 @@ class Store {
   }
 
   /** Why this copy must not run the stored loop: it might lose a limit, a guard or a stop. */
-  get doubt(): string | undefined {
+  get whyItStaysOff(): string | undefined {
     if (this.log.damaged) return UNREADABLE;
-    const unknown = Object.keys(this.state.options).filter(
-      (name) => !this.features.format.options.includes(name),
-    );
+    const known = this.features.format.options;
+    const unknown = Object.keys(this.state.options).filter((name) => !known.includes(name));
     return unknown.length > 0 ? unknownOptions(unknown) : undefined;
   }
 
@@ -1411,19 +1423,9 @@ export function isPiItself(): boolean {
   return /^pi(?:-rpc)?$/.test(process.title);
 }
 
-/** The prompts on Pi's command line. Pi does not tell an extension how it was started. */
-export function promptsAtStart(): string[] {
-  return Pi.parseArgs(isPiItself() ? process.argv.slice(2) : []).messages;
-}
-
 /** The SDK's `dispose()` sends no event. It only makes every later call throw. */
 export function isDisposed(ctx: Pi.ExtensionContext): boolean {
-  try {
-    ctx.isIdle();
-    return false;
-  } catch {
-    return true;
-  }
+  return attempt(() => ctx.isIdle()) === undefined;
 }
 
 /** The terminal UI moves queued messages to the editor on an abort, where nobody would send them. */
@@ -1528,7 +1530,7 @@ class Display extends LoopPart {
     return news;
   }
 
-  warnOnce(topic: string, text?: Part): void {
+  warnOnce(topic: string, text?: MaybeText): void {
     if (this.isNews(topic, text) && text) this.warn(text);
   }
 
@@ -1544,10 +1546,8 @@ class Display extends LoopPart {
     if (!isDisposed(ctx)) {
       const { step } = driver;
       const wait = step?.do === "wait" ? countdown((step.until - Date.now()) / 1000) : undefined;
-      const text = features.status(
-        this.loop,
-        driver.on && troubleOf(this.loop) ? WAITING : (wait ?? doingOf(step)),
-      );
+      const doing = driver.on && troubleOf(this.loop) ? WAITING : (wait ?? doingOf(step));
+      const text = features.status(this.loop, doing);
       if (text !== this.shown) ctx.ui.setStatus("pi-loop", text);
       this.shown = text;
     }
@@ -1562,7 +1562,6 @@ interface Run {
   started: boolean;
   working?: boolean; // It has not fallen silent since it last began a turn.
   cut?: Cut;
-  discarded?: boolean; // Its last reply is to be dropped.
   reachedBoundary?: boolean;
   silent?: boolean; // The latest reply made no tool call.
   status?: number; // That of the latest response, if it is an error.
@@ -1570,7 +1569,7 @@ interface Run {
 }
 
 /** Owns what the session does not record of the running round. */
-class RoundWatch extends LoopPart {
+class RunTracker extends LoopPart {
   run: Run = { started: false };
   tools: Tools = { count: 0, failed: 0, ms: 0 };
 
@@ -1595,9 +1594,9 @@ class RoundWatch extends LoopPart {
   }
 
   /** Aborts the run, and says whether this is the first reason to. */
-  cut(why: Cut, discard = false): boolean {
+  cut(why: Cut): boolean {
     if (this.run.cut) return false;
-    Object.assign(this.run, { cut: why, discarded: discard });
+    this.run.cut = why;
     if (why === "stopped") this.loop.ctx.abort();
     else abortKeepingQueue(this.loop);
     return true;
@@ -1614,11 +1613,6 @@ class RoundWatch extends LoopPart {
   rawEvent(data: unknown): void {
     const resetsAt = Number((data as { error?: { resets_at?: unknown } } | null)?.error?.resets_at);
     if (resetsAt) this.run.retryAt = resetsAt * 1000;
-  }
-
-  /** A short stream can end before the abort reaches it, and a tool's abort can surface as an error. */
-  wasAborted({ stopReason }: Ai.AssistantMessage): boolean {
-    return this.run.discarded || (stopReason === "error" && Boolean(this.loop.ctx.signal?.aborted));
   }
 
   /**
@@ -1649,8 +1643,8 @@ class RoundWatch extends LoopPart {
 type Outgoing = typeof NUDGE & { details?: Details };
 
 /** Stores the state of the coming round and returns its instruction, unless it cannot be stored. */
-function openRound({ ctx, store, watch, features }: Loop): Outgoing | undefined {
-  watch.beginRound(store.state.open);
+function openRound({ ctx, store, tracker, features }: Loop): Outgoing | undefined {
+  tracker.beginRound(store.state.open);
   store.update((state) => features.opened(state));
   store.save();
   if (store.fault) return undefined;
@@ -1662,13 +1656,13 @@ function openRound({ ctx, store, watch, features }: Loop): Outgoing | undefined 
 }
 
 /** Books the run that has ended. */
-function settle({ ctx, store, watch, features, events }: Loop): void {
+function settle({ ctx, store, tracker, features, events }: Loop): void {
   const { state: before } = store;
   const log = { ...store.current(), state: before };
   const nearlyFull = (): boolean =>
     isNearlyFull(ctx.getContextUsage()?.tokens ?? 0, ctx.model?.contextWindow ?? 0);
   const rounds = (count: number): Round[] => store.rounds(count, ctx.model);
-  store.update(() => afterRun({ log, rounds }, { ...watch.run, nearlyFull, now: Date.now() }, features));
+  store.update(() => afterRun({ log, rounds }, { ...tracker.run, nearlyFull, now: Date.now() }, features));
   const { failure } = store.state;
   if (failure && failure !== before.failure) events.emit("failed", failure);
 }
@@ -1686,7 +1680,7 @@ async function compact({ ctx }: Loop, signal: AbortSignal): Promise<Update> {
 
 /** Replaces the context with the goal and `more`, and calls no model for that. */
 export function writeHandover({ ctx, store }: Loop, more?: string): void {
-  const summary = joined("\n\n", GOAL_HEADING + store.state.goal, more);
+  const summary = joinTruthy("\n\n", GOAL_HEADING + store.state.goal, more);
   const tokens = ctx.getContextUsage()?.tokens ?? 0;
   writable(ctx.sessionManager).appendCompaction(summary, null, tokens, HANDOVER, true);
 }
@@ -1700,13 +1694,12 @@ function handOverGoal(loop: Loop): void {
 function conclude(loop: Loop, ending: Ending): void {
   const { ctx, store, features } = loop;
   const { state } = store;
-  const leaves = features.endings[ending]?.leaves;
-  store.update(() => ended(state, ending, leaves));
+  store.update(() => ended(state, ending, features));
   store.save();
-  const detail = joined(
+  const detail = joinTruthy(
     "\n",
     ending === "overflow" && overflowAdvice(state, ctx.model),
-    leaves !== "on" &&
+    features.endings[ending]?.leaves !== "on" &&
       store.fault &&
       `The stop could not be saved (${store.fault}), so the loop may come back when this session is reopened.`,
   );
@@ -1754,7 +1747,7 @@ class Driver extends LoopPart {
   private job?: AbortController;
   private timers?: { heartbeat: NodeJS.Timeout; watchdog: NodeJS.Timeout };
   private since = 0;
-  private calm = 0;
+  private epoch = 0;
   private restarts = 0;
   private lastKeyAt = 0;
 
@@ -1803,10 +1796,10 @@ class Driver extends LoopPart {
     return { do: "work" };
   }
 
-  /** `discard` also keeps the reply that is being written out of later requests. */
-  cut(why?: Cut, discard = false): void {
+  /** Aborts the running round or answer. */
+  cut(why?: Cut): void {
     if (!why || !this.on) return;
-    const first = this.loop.watch.cut(why, discard);
+    const first = this.loop.tracker.cut(why);
     if (this.mode.is !== "round" || why === "error" || (!first && why !== "stopped")) return;
     settle(this.loop);
     this.enter({ is: "between" });
@@ -1817,26 +1810,26 @@ class Driver extends LoopPart {
 
   runStarted(): void {
     if (this.mode.is === "between") this.enter({ is: "between" });
-    this.loop.watch.beginRun(true);
+    this.loop.tracker.beginRun(true);
     this.restarts = 0;
   }
 
   /** A round that has fallen silent is settled before the user's next turn can touch the files. */
   async turnStarted(): Promise<void> {
-    const { watch, store, ctx } = this.loop;
-    if (this.mode.is === "round" && watch.run.silent && store.rounds(1, ctx.model)[0]?.finished) {
+    const { tracker, store, ctx } = this.loop;
+    if (this.mode.is === "round" && tracker.run.silent && store.rounds(1, ctx.model)[0]?.finished) {
       settle(this.loop);
       this.enter({ is: "between" });
     }
-    watch.beginTurn();
-    this.endCalm();
+    tracker.beginTurn();
+    this.nextEpoch();
     await this.catchUp(true);
   }
 
   /** Never waits here: Esc and quitting would wait too. Anything slow is left to the job. */
   atBoundary(event: Pi.AgentBeforeSettleEvent): Pi.BoundaryResult | undefined {
     if (event.outcome === "aborted") return undefined;
-    this.loop.watch.reachBoundary();
+    this.loop.tracker.reachBoundary();
     if (!this.on || this.loop.ctx.hasPendingMessages()) return undefined;
     settle(this.loop);
     // A redraw here would lengthen every gap between two rounds.
@@ -1851,11 +1844,11 @@ class Driver extends LoopPart {
 
   /** `aborted` is undefined for a run that Pi gave up before it began. */
   async runEnded(aborted?: boolean): Promise<void> {
-    const { watch, display, ctx } = this.loop;
-    if (aborted === false && watch.run.started) watch.reachBoundary();
-    const byUser = aborted && !watch.run.cut;
-    const abnormal = byUser || (!aborted && !watch.run.reachedBoundary);
-    watch.endRun();
+    const { tracker, display, ctx } = this.loop;
+    if (aborted === false && tracker.run.started) tracker.reachBoundary();
+    const byUser = aborted && !tracker.run.cut;
+    const abnormal = byUser || (!aborted && !tracker.run.reachedBoundary);
+    tracker.endRun();
     if (!this.on) return;
     settle(this.loop);
     const notBefore = Date.now() + doubled(RESTART, this.restarts + 1) * 1000;
@@ -1977,24 +1970,24 @@ class Driver extends LoopPart {
       case "task":
         return step.run(this.loop, signal);
       case "wait":
-        this.endCalm();
+        this.nextEpoch();
         // Short steps follow the wall clock, which goes on while a laptop is suspended.
         return sleep(Math.max(0, Math.min(step.until - Date.now(), 1000)), undefined, { signal });
     }
   }
 
   private facts(asking: boolean): Facts {
-    const { ctx, watch, features } = this.loop;
+    const { ctx, tracker, features } = this.loop;
     const { mode } = this;
     const { notBefore = 0, forQuiet = false } = mode.is === "between" ? mode : {};
     return {
       now: Date.now(),
       running: mode.is === "round",
-      answering: mode.is === "between" && watch.run.working && !watch.run.cut,
+      answering: mode.is === "between" && tracker.run.working && !tracker.run.cut,
       asking,
       queued: ctx.hasPendingMessages(),
       since: this.since,
-      calm: this.calm,
+      epoch: this.epoch,
       notBefore: Math.max(notBefore, forQuiet ? this.lastKeyAt + SECONDS.quietKeyboard * 1000 : 0),
       trouble: troubleOf(this.loop),
       ...features.facts?.(this.loop),
@@ -2005,11 +1998,11 @@ class Driver extends LoopPart {
   private enter(mode: Mode, { redraw = true } = {}): void {
     this.job?.abort();
     this.job = this.step = undefined;
-    this.endCalm();
+    this.nextEpoch();
     this.current = mode;
     if (this.on) {
       this.timers ??= {
-        heartbeat: setInterval(() => void this.guarded(() => this.beat()), SECONDS.heartbeat * 1000),
+        heartbeat: setInterval(() => void this.guarded(() => this.heartbeat()), SECONDS.heartbeat * 1000),
         watchdog: setInterval(() => void this.wake(), SECONDS.watchdog * 1000),
       };
       this.timers.watchdog.refresh();
@@ -2020,12 +2013,12 @@ class Driver extends LoopPart {
     if (redraw) this.loop.display.refresh();
   }
 
-  private endCalm(): void {
-    this.calm = Math.max(Date.now(), this.calm + 1);
+  private nextEpoch(): void {
+    this.epoch = Math.max(Date.now(), this.epoch + 1);
   }
 
   private startRun(message: Outgoing): void {
-    this.loop.watch.beginRun(false);
+    this.loop.tracker.beginRun(false);
     this.loop.pi.sendMessage(message, { triggerTurn: true });
   }
 
@@ -2034,11 +2027,11 @@ class Driver extends LoopPart {
     void this.wake();
   }
 
-  private async beat(): Promise<void> {
-    const { ctx, watch, display, events } = this.loop;
+  private async heartbeat(): Promise<void> {
+    const { ctx, tracker, display, events } = this.loop;
     // A run that fails while Pi prepares it ends with no event at all.
-    if (this.mode.is !== "between" && ctx.isIdle() && !watch.run.started) return this.runEnded();
-    events.emit("beat");
+    if (this.mode.is !== "between" && ctx.isIdle() && !tracker.run.started) return this.runEnded();
+    events.emit("heartbeat");
     const step = this.advance();
     this.record();
     display.refresh();
@@ -2084,11 +2077,11 @@ async function restore(loop: Loop, reason: Pi.SessionStartEvent["reason"]): Prom
   // Without a UI, the command's own refusal says so.
   if (elsewhere) return ctx.hasUI ? display.say(runsElsewhere(elsewhere).message) : undefined;
   if (phase === "off" && !store.log.damaged) return display.refresh();
-  if (store.doubt) return display.warn(store.doubt);
+  if (store.whyItStaysOff) return display.warn(store.whyItStaysOff);
   const forked = reason === "fork" || !["", ctx.sessionManager.getSessionId()].includes(owner.session);
   if (forked || !goal) {
     const ending = forked ? "forked" : "goalless";
-    store.update((state) => ended(state, ending));
+    store.update((state) => ended(state, ending, features));
     store.save();
     return display.say(`The loop is off: ${PLAIN_ENDINGS[ending].says}.`);
   }
@@ -2097,18 +2090,16 @@ async function restore(loop: Loop, reason: Pi.SessionStartEvent["reason"]): Prom
   if (!ctx.hasUI && !stops) return;
   driver.takeOver(loop.openedAt + SECONDS.restore * 1000);
   if (phase === "running") display.say(features.banner(loop, { resumed: true }));
-  await driver.change(
-    (state) => ({ ...state, wish: stops ? "now" : wish, startedAt: state.startedAt || Date.now() }),
-    false,
-  );
+  const startedAt = store.state.startedAt || Date.now();
+  await driver.change((state) => ({ ...state, wish: stops ? "now" : wish, startedAt }), false);
   if (stops) await driver.catchUp();
 }
 
 /** The state that a `/loop` builds on. After a doubt, only a new goal will do, and nothing is kept. */
 export function stateToBuildOn({ store, features }: Loop, goal?: string): State {
   if (goal && goal.length > LONGEST_GOAL) throw new Refusal(TOO_LONG);
-  if (!store.doubt) return store.state;
-  if (!goal) throw new Refusal(store.doubt);
+  if (!store.whyItStaysOff) return store.state;
+  if (!goal) throw new Refusal(store.whyItStaysOff);
   return { ...features.format.initial, iteration: store.state.iteration, owner: store.state.owner };
 }
 
@@ -2133,18 +2124,18 @@ export async function turnOn(loop: Loop, typed: string | undefined, update: Upda
   await driver.change((same) => same, true);
 }
 
-export function deedOf(wish: State["wish"]): string {
+export function effectOf(wish: State["wish"]): string {
   return wish === "now" ? "stops at once" : `${wish ? "pauses" : "stops"} after this round`;
 }
 
 /** Ends a loop that is on, here or only in the session. */
-export async function turnOff({ store, display, driver, watch }: Loop, wish: State["wish"]): Promise<void> {
+export async function turnOff({ store, display, driver, tracker }: Loop, wish: State["wish"]): Promise<void> {
   const stopping: Update = (state) => ({
     ...state,
     phase: "stopping",
     wish: state.wish === "now" ? "now" : wish,
   });
-  if (!driver.on && store.doubt) {
+  if (!driver.on && store.whyItStaysOff) {
     store.update(stopping);
     store.save();
     return display.say(
@@ -2153,13 +2144,13 @@ export async function turnOff({ store, display, driver, watch }: Loop, wish: Sta
   }
   if (!driver.on) driver.takeOver();
   // With no round to finish, a stop is at once, and so ends an answer too.
-  else if (wish !== "pause" && driver.mode.is === "between" && watch.run.working) driver.cut("stopped");
+  else if (wish !== "pause" && driver.mode.is === "between" && tracker.run.working) driver.cut("stopped");
   await driver.change(stopping, false);
   // If little is left to do, the answer should say that the loop is off.
   const soon = (): boolean => wish === "now" || isUrgent(driver.advance());
   const deadline = Date.now() + SECONDS.closing * 1000;
   while (driver.on && soon() && Date.now() < deadline) await sleep(20);
-  if (driver.on) display.say(`The loop ${deedOf(wish)}. /loop keeps it going.`);
+  if (driver.on) display.say(`The loop ${effectOf(wish)}. /loop keeps it going.`);
 }
 
 export const isOff = ({ store, driver }: Loop): boolean =>
@@ -2237,9 +2228,9 @@ async function obeyPlain(loop: Loop, name: string, args: string): Promise<void> 
   const typed = plainGoal(loop, args) || undefined;
   if (!ctx.model) throw new Refusal(NO_MODEL);
   await turnOn(loop, typed, (state) => ({
-    ...(state.phase === "off" ? begunAnew(state, features.format.initial, Date.now()) : state),
+    ...(state.phase === "off" ? begunAnew(state, features.format, Date.now()) : state),
+    ...features.format.resetsAt("command"),
     phase: "running",
-    wish: "",
     goal: typed ?? (state.goal || DEFAULT_GOAL),
   }));
 }
@@ -2266,15 +2257,13 @@ async function takePlain(loop: Loop, text: string): Promise<boolean> {
 /** Git Bash takes an argument such as /loop-off for a path, and puts its own folder in front. */
 const CONVERTED_COMMAND = /^[a-z]:\/(?:[^\n/]+\/)+?loop(?:-[\w-]+)?(?!\S)/i;
 
-/** Refuses such a prompt and, without a UI, the prompts that follow it. Says whether it has. */
+/** Says whether the text is such an argument of Pi's. Print mode exits, since further words would go to the model. */
 function refusesConverted({ ctx, display }: Loop, text: string): boolean {
-  const prompt = promptsAtStart().find((each) => CONVERTED_COMMAND.test(each)) ?? "";
-  const path = CONVERTED_COMMAND.exec(prompt)?.[0];
-  if (!path || fs.existsSync(path) || (ctx.hasUI && !text.endsWith(prompt))) return false;
-  const cure = "Put MSYS_NO_PATHCONV=1 in front of pi, and run it again.";
-  display.warnOnce("converted", `Git Bash has turned the command into ${path}, so nothing was done. ${cure}`);
-  if (!ctx.hasUI) exitWith(2);
-  return true;
+  const argument = process.argv.find((each) => CONVERTED_COMMAND.test(each) && text.endsWith(each));
+  const path = CONVERTED_COMMAND.exec(argument ?? "")?.[0];
+  if (!path || fs.existsSync(path)) return false;
+  display.warn(`Git Bash has turned the command into ${path}. Put MSYS_NO_PATHCONV=1 in front of pi.`);
+  return ctx.hasUI || !isPiItself() || process.exit(2);
 }
 
 // ── Wiring ──────────────────────────────────────────────────────────────────────────────────────
@@ -2288,7 +2277,7 @@ export class Loop {
   readonly openedAt = Date.now();
   readonly store: Store;
   readonly display: Display = new Display(this);
-  readonly watch: RoundWatch = new RoundWatch(this);
+  readonly tracker: RunTracker = new RunTracker(this);
   readonly driver: Driver = new Driver(this);
   readonly events = new EventEmitter<LoopEvents>();
   readonly ping = new Ping();
@@ -2307,27 +2296,32 @@ export class Loop {
   }
 }
 
-function onMessage({ driver, watch, store }: Loop, message: Message): Pi.MessageEndEventResult | undefined {
+function onMessage(
+  { ctx, driver, tracker, store }: Loop,
+  message: Message,
+): Pi.MessageEndEventResult | undefined {
   if (message.role !== "assistant") return undefined;
-  if (watch.wasAborted(message)) return { message: { ...message, stopReason: "aborted" } };
+  // The abort of a tool can surface as an error.
+  const aborted = message.stopReason === "error" && ctx.signal?.aborted;
+  if (aborted) return { message: { ...message, stopReason: "aborted" } };
   if (!driver.on) return undefined;
   const good = message.stopReason === "stop" || message.stopReason === "toolUse";
   if (good && store.state.failure) store.update((state) => ({ ...state, failure: null }));
-  driver.cut(watch.replied(message));
+  driver.cut(tracker.replied(message));
   return undefined;
 }
 
 function beforeCompaction(
-  { driver, store, watch, ctx, features }: Loop,
+  { driver, store, tracker, ctx, features }: Loop,
   { reason, preparation }: Pi.SessionBeforeCompactEvent,
 ): Pi.SessionBeforeCompactResult {
   if (reason !== "manual") {
     // A summary is a request too, and Pi starts its own even in a run that has been aborted.
     driver.advance(true);
-    if (ctx.signal?.aborted || (watch.run.started && watch.run.cut)) return { cancel: true };
+    if (ctx.signal?.aborted || (tracker.run.started && tracker.run.cut)) return { cancel: true };
     const last = driver.on && reason === "overflow" ? store.lastReply() : undefined;
     const noOverflow =
-      (last?.stopReason === "error" && errorKind(last, watch.run.status) !== "overflow") ||
+      (last?.stopReason === "error" && errorKind(last, tracker.run.status) !== "overflow") ||
       (last?.stopReason === "length" && !ranOutOfRoom(last, ctx.model?.contextWindow, ctx.model?.maxTokens));
     if (noOverflow) return { cancel: true };
   }
@@ -2372,15 +2366,15 @@ function hookCache({ pi, store, driver, features }: Loop): void {
 }
 
 function hookRuns(loop: Loop): void {
-  const { pi, ctx, driver, watch } = loop;
+  const { pi, ctx, driver, tracker } = loop;
   pi.on("agent_start", () => driver.runStarted());
   pi.on("turn_start", () => driver.turnStarted());
 
-  pi.on("after_provider_response", (event) => watch.responded(event));
-  pi.on("provider_stream_event", ({ data }) => watch.rawEvent(data));
+  pi.on("after_provider_response", (event) => tracker.responded(event));
+  pi.on("provider_stream_event", ({ data }) => tracker.rawEvent(data));
   pi.on("message_end", ({ message }) => onMessage(loop, message));
-  pi.on("tool_execution_start", (event) => watch.toolEvent(event));
-  pi.on("tool_execution_end", (event) => watch.toolEvent(event));
+  pi.on("tool_execution_start", (event) => tracker.toolEvent(event));
+  pi.on("tool_execution_end", (event) => tracker.toolEvent(event));
   pi.on("session_before_compact", (event) => beforeCompaction(loop, event));
   pi.on("agent_settled", ({ aborted }) => driver.runEnded(aborted));
   pi.on("session_shutdown", ({ reason }) => driver.shutdown(reason));
@@ -2436,7 +2430,7 @@ export function start(pi: Pi.ExtensionAPI, features: Features): Opener | undefin
   pi.on("session_start", async ({ reason }, ctx) => {
     await open(ctx, reason);
   });
-  drawInstructions(pi, () => loop?.store.log ?? features.emptyLog());
+  drawInstructions(pi, () => loop?.store.log ?? emptyLog(features));
   return open;
 }
 
@@ -2456,21 +2450,19 @@ function plainFeatures(): Features {
   const endings: Features["endings"] = PLAIN_ENDINGS;
   return {
     format,
-    emptyLog: () => emptyLog(format),
     endings,
-    wakeTime: endOfRest,
-    opened,
-    judged,
-    notes: PLAIN_NOTES,
-    status: ({ driver, store, watch }, doing) =>
-      driver.on ? statusLine(store.state, watch.tools, doing) : undefined,
+    wakeTime: endOfWait,
+    opened: (state) => opened(state, format),
+    judged: (state, now) => judged(state, format, now),
+    hints: PLAIN_HINTS,
+    status: ({ driver, store, tracker }, doing) =>
+      driver.on ? statusLine(store.state, tracker.tools, doing) : undefined,
     banner: ({ store }, how) =>
       `${banner(store.state, how)}\nIt has no limit. --max and --max-cost need the pi-loop package.`,
-    report: ({ display }, { ending, detail }) =>
-      display.say(
-        joined("\n", `The loop is off: ${endings[ending]?.says}.`, detail),
-        detail ? "warning" : "info",
-      ),
+    report({ display }, { ending, detail }) {
+      const text = joinTruthy("\n", `The loop is off: ${endings[ending]?.says}.`, detail);
+      display.say(text, detail ? "warning" : "info");
+    },
     take: takePlain,
     hooks: hookLoneAddress,
   };
@@ -2484,7 +2476,7 @@ export default function piLoop(pi: Pi.ExtensionAPI): void {
       description,
       async handler(args, ctx) {
         const loop = await open(ctx);
-        await loop.take(joined(" ", `/${name}`, args));
+        await loop.take(joinTruthy(" ", `/${name}`, args));
       },
     });
   }

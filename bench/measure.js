@@ -1,7 +1,7 @@
 // Measurements on real Pi processes. Each returns plain numbers.
 import { copyFileSync, readFileSync, statSync } from "node:fs";
 import { join } from "node:path";
-import { INITIAL } from "../features/stored.ts";
+import { INITIAL } from "../features/policy/stored.ts";
 import { instruction } from "../test/harness/states.js";
 import { extendsRequest, HANG, rounds, say, SUMMARY, tool } from "../test/harness/model.js";
 import { startPi } from "../test/harness/pi.js";

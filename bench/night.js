@@ -1,8 +1,8 @@
 // Counts the requests of an eight-hour night on the policy alone.
-import { turnedOn } from "../features/command/start.ts";
-import { judgedRound, openedRound } from "../features/rounds/judge.ts";
+import { judgedRound, openedRound } from "../features/policy/judge.ts";
+import { INITIAL } from "../features/policy/stored.ts";
+import { turnedOn } from "../features/policy/turn-on.ts";
 import { patched } from "../features/rounds/state.ts";
-import { INITIAL } from "../features/stored.ts";
 import { afterCheck } from "../features/verify/ranking.ts";
 import { readRounds } from "../index.ts";
 import { call, error, reply, tick } from "../test/harness/entries.js";

@@ -11,50 +11,50 @@ import {
   type State,
   type Step,
 } from "../index.ts";
-import { hookCacheWarming, pausesBetweenRounds } from "./cache.ts";
 import { registerCommands, take } from "./command/dispatch.ts";
-import { startsAnew } from "./command/start.ts";
 import { hookInbox } from "./command/stop.ts";
-import { hookCost } from "./cost.ts";
-import { ENDINGS } from "./endings.ts";
+import { foldOlderBest } from "./git/older.ts";
 import { forgetStart } from "./git/since-start.ts";
 import { hookStretches } from "./git/stretches.ts";
 import { GIT_TASKS } from "./git/tasks.ts";
 import { WorkingTree } from "./git/working-tree.ts";
-import { handoverStep } from "./handover.ts";
-import { hookHangs } from "./hangs.ts";
-import { Headless, hookHeadless } from "./headless.ts";
-import { foldOlderBest } from "./older.ts";
-import { own } from "./own.ts";
-import { wakeTime } from "./pace.ts";
+import { hookCost } from "./limits/cost.ts";
+import { ENDINGS } from "./limits/endings.ts";
+import { hookHangs } from "./limits/hangs.ts";
+import { hookCacheWarming, pausesBetweenRounds } from "./policy/cache.ts";
+import { handoverStep } from "./policy/handover.ts";
+import { HINTS } from "./policy/hints.ts";
+import { withHistory } from "./policy/history.ts";
+import { instructionParts } from "./policy/instruction.ts";
+import { judgedRound, openedRound } from "./policy/judge.ts";
+import { readMore } from "./policy/outcome.ts";
+import { wakeTime } from "./policy/pace.ts";
+import { recordFor, STORED } from "./policy/stored.ts";
+import { startsAnew } from "./policy/turn-on.ts";
 import { hookAddress } from "./remote/addresses.ts";
 import { hookMessages } from "./remote/messages.ts";
 import { hookAlarms } from "./report/alarms.ts";
 import { CHANGED_TASKS } from "./report/changed.ts";
 import { reportEnding } from "./report/ending.ts";
 import { hookLog, startNotice, statusNow } from "./report/live.ts";
-import { drawNotices } from "./report/notices.ts";
 import { drawResults } from "./report/transcript.ts";
-import { withHistory } from "./rounds/history.ts";
-import { instructionParts } from "./rounds/instruction.ts";
-import { judgedRound, openedRound } from "./rounds/judge.ts";
 import { emptyLedger, foldLedger } from "./rounds/ledger.ts";
-import { NOTES } from "./rounds/notes.ts";
-import { readMore } from "./rounds/outcome.ts";
-import { fileStep, hookFile, lacksFile } from "./specification.ts";
-import { giveBackIfOff, STAND_IN_TASKS } from "./stand-in.ts";
-import { recordFor, STORED } from "./stored.ts";
-import { dueTask, heldUp, hookTasks, type Task, Tasks } from "./tasks.ts";
-import { UNSTICK_TASKS } from "./unstick/ladder.ts";
-import { hookUnstick, withoutTalk } from "./unstick/pressure.ts";
+import { Headless, hookHeadless } from "./runtime/headless.ts";
+import { drawNotices } from "./runtime/notices.ts";
+import { fileStep, hookFile, lacksFile } from "./runtime/specification.ts";
+import { dueTask, heldUp, hookTasks, type Task, Tasks } from "./runtime/tasks.ts";
+import { hasSmallWindow, hookWindow } from "./runtime/window.ts";
+import { BORROWED_MODEL_TASKS, giveBackIfOff } from "./unstick/borrowed-model.ts";
+import { UNSTICK_TASKS } from "./unstick/escalation.ts";
+import { hookUnstick, withoutToollessReplies } from "./unstick/requests.ts";
+import { service } from "./util/service.ts";
 import { CheckFiles, hookCheckFiles } from "./verify/check-files.ts";
-import { hookCopies } from "./verify/copies.ts";
 import { sweepCopies } from "./verify/project-copy.ts";
+import { hookRepeatedWrites } from "./verify/repeated-writes.ts";
 import { hookReviewer } from "./verify/reviewer.ts";
 import { hookUnchecked, VERIFY_TASKS } from "./verify/tasks.ts";
-import { hookWindow, isCramped } from "./window.ts";
 
-const TASKS = { ...STAND_IN_TASKS, ...CHANGED_TASKS, ...VERIFY_TASKS, ...GIT_TASKS, ...UNSTICK_TASKS };
+const TASKS = { ...BORROWED_MODEL_TASKS, ...CHANGED_TASKS, ...VERIFY_TASKS, ...GIT_TASKS, ...UNSTICK_TASKS };
 type TaskName = keyof typeof TASKS;
 
 /** All work between two rounds, in its order. `next` takes the first task that is due, and then looks again. */
@@ -111,14 +111,14 @@ function stepAt(stage: Stage, state: State, moment: Moment): Step | undefined {
 
 function factsOf(loop: Loop): Partial<Facts> {
   const { ctx, store } = loop;
-  const { busy, fault } = own(loop, Tasks);
+  const { busy, fault } = service(loop, Tasks);
   return {
-    cost: store.current().totals.cost,
+    totals: store.current().totals,
     busy: Boolean(busy),
     fault,
     headless: !ctx.hasUI,
-    unreachable: own(loop, Headless).unreachable,
-    cramped: store.state.failure?.kind === "overflow" && isCramped(loop),
+    unreachable: service(loop, Headless).unreachable,
+    smallWindow: store.state.failure?.kind === "overflow" && hasSmallWindow(loop),
     noFile: lacksFile(store.state.options, ctx.cwd),
   };
 }
@@ -126,10 +126,10 @@ function factsOf(loop: Loop): Partial<Facts> {
 /** Pi calls handlers in this order, after those of the plain loop. */
 const HOOKS = [
   hookAddress,
+  hookUnstick, // Before all that read a reply, since it may mark one as aborted.
   hookHeadless, // Before hookHangs, which turns an aborted reply into an error.
   hookWindow, // Before hookHangs, which waits for a summary that has not been cancelled.
   hookHangs,
-  hookUnstick,
   hookCost,
   hookCacheWarming,
   hookMessages,
@@ -138,7 +138,7 @@ const HOOKS = [
   hookFile,
   hookCheckFiles,
   hookUnchecked,
-  hookCopies,
+  hookRepeatedWrites,
   hookStretches,
   hookReviewer,
   hookAlarms,
@@ -147,7 +147,7 @@ const HOOKS = [
 
 export const FEATURES: Features = {
   format: STORED,
-  emptyLog: () => emptyLedger(STORED),
+  moreLog: () => emptyLedger(STORED),
   fold(log, entry, change) {
     foldOlderBest(log, change);
     foldLedger(log, entry, change);
@@ -158,21 +158,21 @@ export const FEATURES: Features = {
   facts: factsOf,
   step: stepAt,
   pausesBetweenRounds,
-  wakeTime: (state, facts) => wakeTime(state, facts, NOTES),
+  wakeTime: (state, facts) => wakeTime(state, facts, HINTS),
   opened: openedRound,
   read: readMore,
   judged: judgedRound,
 
-  notes: NOTES,
+  hints: HINTS,
   instruction: instructionParts,
-  shape: (messages, log, on) => withHistory(on ? withoutTalk(messages, log.state) : messages, log),
+  shape: (messages, log, on) => withHistory(on ? withoutToollessReplies(messages, log.state) : messages, log),
   status: statusNow,
   banner: startNotice,
   report(loop, end) {
-    if (!loop.store.state.open) own(loop, WorkingTree).forget();
+    if (!loop.store.state.open) service(loop, WorkingTree).forget();
     if (startsAnew(loop.store.state)) {
       forgetStart(loop.ctx);
-      own(loop, CheckFiles).keepOnlyDoubted();
+      service(loop, CheckFiles).keepOnlyDoubted();
     }
     reportEnding(loop, end);
   },
@@ -191,7 +191,7 @@ export default function piLoopPackage(pi: Pi.ExtensionAPI): void {
   drawNotices(pi);
   pi.on("session_start", async ({ reason }, ctx) => {
     const loop = await open(ctx);
-    if (reason === "startup") own(loop, Headless).piStarted();
+    if (reason === "startup") service(loop, Headless).piStarted();
     void sweepCopies();
     await giveBackIfOff(loop);
   });

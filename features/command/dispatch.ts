@@ -7,7 +7,7 @@ import {
   COMMANDS,
   isFile,
   isTemplate,
-  joined,
+  joinTruthy,
   Loop,
   type Opener,
   readVerb,
@@ -15,16 +15,16 @@ import {
   runsElsewhere,
 } from "../../index.ts";
 import { makeBranch } from "../git/branch/branch.ts";
-import { Headless } from "../headless.ts";
-import { own } from "../own.ts";
-import { Preparation } from "../prepare.ts";
 import { addressElsewhere } from "../remote/addresses.ts";
 import { STOP_VERBS } from "../remote/inbox.ts";
 import { tell } from "../remote/messages.ts";
 import { nameOthers } from "../remote/reach.ts";
 import { showStatus } from "../report/status.ts";
+import { Headless } from "../runtime/headless.ts";
+import { service } from "../util/service.ts";
 import { complete, fullHelp, SHORT_HELP, SUBCOMMAND_HELP } from "./help.ts";
 import { parseCommand, withGoal } from "./parse.ts";
+import { Preparation } from "./prepare.ts";
 import { CommandQueue } from "./queue.ts";
 import { commandMeant, type Subcommand, SUBCOMMANDS, unknownCommand } from "./slips.ts";
 import { startLoop } from "./start.ts";
@@ -40,7 +40,7 @@ const RUNNERS: Record<Subcommand, (loop: Loop, args: string) => Promise<void>> =
 
 /** Says whether the text was a command. */
 export async function take(loop: Loop, text: string): Promise<boolean> {
-  const [queue, headless] = [own(loop, CommandQueue), own(loop, Headless)];
+  const [queue, headless] = [service(loop, CommandQueue), service(loop, Headless)];
   const prompt = headless.promptIn(text);
   const [typed, name] = COMMAND.exec(prompt) ?? [];
   const subcommand = SUBCOMMANDS.find((known) => known === name?.toLowerCase());
@@ -54,7 +54,7 @@ export async function take(loop: Loop, text: string): Promise<boolean> {
     if (name && !subcommand) throw unknownCommand(name);
     if (!stops) headless.refuseUnquoted();
     try {
-      if (subcommand) await RUNNERS[subcommand](loop, joined("\n\n", args, attached));
+      if (subcommand) await RUNNERS[subcommand](loop, joinTruthy("\n\n", args, attached));
       else await dispatch(loop, args, attached, startSignal);
     } finally {
       const others = verb !== "help" && nameOthers(loop, stops ? prompt.trim() : undefined);
@@ -64,7 +64,7 @@ export async function take(loop: Loop, text: string): Promise<boolean> {
   const done = stops ? queue.atOnce(obey) : queue.inTurn(obey);
   // The terminal UI holds back the next line, which may be a stop, until this returns.
   if (loop.ctx.mode !== "tui") await done;
-  await headless.hold(own(loop, Preparation));
+  await headless.hold(service(loop, Preparation));
   return true;
 }
 
@@ -81,13 +81,13 @@ async function dispatch(loop: Loop, args: string, attached: string, signal: Abor
   }
   const rival = addressElsewhere(loop)?.owner;
   if (rival) throw new Refusal(`${runsElsewhere(rival).message} ${FROM_HERE}`);
-  if (own(loop, Preparation).running) {
+  if (service(loop, Preparation).running) {
     throw new Refusal("Wait for --prepare to end, or stop it with /loop-off-now.");
   }
   // Pi's completion writes @path, but a name may also begin with that sign.
   const signed = `@${command.options.file}`;
   if (args.includes(signed) && isFile(resolve(loop.ctx.cwd, signed))) command.options.file = signed;
-  const typed = joined("\n\n", attached, command.goal && expanded(pi, command.goal));
+  const typed = joinTruthy("\n\n", attached, command.goal && expanded(pi, command.goal));
   return startLoop(loop, { ...withGoal(typed, command.options), warning: command.warning }, signal);
 }
 
@@ -100,7 +100,7 @@ async function takeFromPi(loop: Loop, text: string): Promise<void> {
   if (await loop.take(text)) return;
   loop.pi.sendUserMessage(text);
   await sleep(STARTING_MS);
-  await own(loop, Headless).hold(own(loop, Preparation));
+  await service(loop, Headless).hold(service(loop, Preparation));
 }
 
 export function registerCommands(pi: Pi.ExtensionAPI, open: Opener): void {
@@ -108,7 +108,7 @@ export function registerCommands(pi: Pi.ExtensionAPI, open: Opener): void {
     pi.registerCommand(name, {
       description,
       getArgumentCompletions: name === "loop" ? complete : undefined,
-      handler: async (args, ctx) => takeFromPi(await open(ctx), joined(" ", `/${name}`, args)),
+      handler: async (args, ctx) => takeFromPi(await open(ctx), joinTruthy(" ", `/${name}`, args)),
     });
   register("loop", `${COMMANDS.loop} (/loop help)`);
   for (const name of SUBCOMMANDS) register(`loop-${name}`, SUBCOMMAND_HELP[name].description);

@@ -1,7 +1,7 @@
 // `/loop help`, and completion.
 import * as Tui from "@earendil-works/pi-tui";
-import { COMMANDS, joined } from "../../index.ts";
-import { type Group, type Option, OPTION_ROWS, type OptionName } from "./options.ts";
+import { COMMANDS, joinTruthy } from "../../index.ts";
+import { type Group, type Option, OPTION_ROWS, type OptionName } from "../options/table.ts";
 import { OFFERED_VERBS, type Subcommand } from "./slips.ts";
 
 export const SUBCOMMAND_HELP: Record<Subcommand, { usage: string; description: string }> = {
@@ -31,7 +31,12 @@ Improve a figure
 const GROUPS = ["Limits", "Checking", "Scores", "Git", "Running", "Weak models"] as const satisfies Group[];
 
 function optionLine([name, { kind, help, default: usual }]: [OptionName, Option]): string {
-  return joined(" ", `  --${name} ${kind.placeholder}`.padEnd(25), help, usual && `(${kind.write(usual)})`);
+  return joinTruthy(
+    " ",
+    `  --${name} ${kind.placeholder}`.padEnd(25),
+    help,
+    usual && `(${kind.write(usual)})`,
+  );
 }
 
 /** The commands come last, and stopping last of all: a small screen shows only the end. */

@@ -1,8 +1,8 @@
 // Turns what follows `/loop` into a verb, or a goal and options.
-import { clip, DASHES, joined, LONGEST_GOAL, readVerb, Refusal, type Verb } from "../../index.ts";
-import { type Kind, PATH, SWITCH, type Value } from "./kinds.ts";
-import { type Given, OPTION_ROWS, type OptionName, optionNamed } from "./options.ts";
-import { nearMiss, pointer, unknownOption } from "./slips.ts";
+import { clip, DASHES, joinTruthy, LONGEST_GOAL, readVerb, Refusal, type Verb } from "../../index.ts";
+import { type Kind, PATH, SWITCH, type Value } from "../options/kinds.ts";
+import { type Given, OPTION_ROWS, type OptionName, optionNamed } from "../options/table.ts";
+import { nearMiss, optionMeant, unknownOption } from "./slips.ts";
 
 export interface Command {
   verb?: Exclude<Verb, "resume" | "prepare">;
@@ -52,11 +52,11 @@ export function parseCommand(typed: string): Command {
   }
 
   const body = text.slice(start);
-  const { end, strangers } = scanGoal(body);
+  const { end, otherFlags } = scanGoal(body);
   const goal = body.slice(0, end).trim();
   const extra = body.slice(readOptions(body, end, options)).trim();
   if (extra) {
-    const meant = pointer(extra);
+    const meant = optionMeant(extra);
     const advice = meant
       ? `Did you mean --${meant}?`
       : "Options go before or after the whole goal, and a value with spaces needs quotes.";
@@ -77,7 +77,7 @@ export function parseCommand(typed: string): Command {
   if (verb === "prepare") return { options: { ...options, prepare: true } };
   if (verb && Object.keys(options).length > 0) throw new Refusal(`/loop ${goal} takes no options.`);
   if (verb) return { verb, options };
-  const warning = goalWarning(goal, strangers);
+  const warning = goalWarning(goal, otherFlags);
   return warning ? { ...withGoal(goal, options), warning } : withGoal(goal, options);
 }
 
@@ -145,8 +145,8 @@ function readValue(name: string, kind: Kind, text: string): { value: Value | nul
 }
 
 /** Finds where the trailing options begin, and which other `--words` the goal holds. */
-function scanGoal(text: string): { end: number; strangers: Set<string> } {
-  const strangers = new Set<string>();
+function scanGoal(text: string): { end: number; otherFlags: Set<string> } {
+  const otherFlags = new Set<string>();
   const strict = OPTION_ROWS.filter(([, option]) => !option.prose);
   let goalUpTo = 0;
   for (const match of text.matchAll(SPAN_OR_FLAG)) {
@@ -157,13 +157,13 @@ function scanGoal(text: string): { end: number; strangers: Set<string> } {
     const option = optionNamed(name);
     if (match.index >= goalUpTo && option && dashes !== "-") {
       goalUpTo = (option.prose && textAfterOptions(text, match.index)) || 0;
-      if (!goalUpTo) return { end: match.index, strangers };
+      if (!goalUpTo) return { end: match.index, otherFlags };
     }
     const mistyped = dashes === "-" ? option || name.startsWith("max-") : nearMiss(name, strict);
     if (match.index >= goalUpTo && mistyped && !option?.prose) throw unknownOption(match[0], name);
-    if (dashes === "--" || (option && dashes !== "-")) strangers.add(match[0]);
+    if (dashes === "--" || (option && dashes !== "-")) otherFlags.add(match[0]);
   }
-  return { end: text.length, strangers };
+  return { end: text.length, otherFlags };
 }
 
 /** Steps over a run of `prose` options. If text follows it, gives the position of that text. */
@@ -197,10 +197,10 @@ function limitEndingGoal(goal: string): string | undefined {
   }
 }
 
-function goalWarning(goal: string, strangers: Set<string>): string {
-  const kept = clip([...strangers].join(" "), 80);
-  const meant = pointer(goal);
-  return joined(
+function goalWarning(goal: string, otherFlags: Set<string>): string {
+  const kept = clip([...otherFlags].join(" "), 80);
+  const meant = optionMeant(goal);
+  return joinTruthy(
     "\n",
     kept && `Not read as an option, but kept as goal text: ${kept}`,
     meant && `All of this is the goal. To ${optionNamed(meant)?.help}, use --${meant}.`,

@@ -1,8 +1,8 @@
 // Runs the user's commands one after another, and reports those that fail.
 import * as Ai from "@earendil-works/pi-ai";
 import { LoopPart, Refusal } from "../../index.ts";
-import { Headless } from "../headless.ts";
-import { own } from "../own.ts";
+import { Headless } from "../runtime/headless.ts";
+import { service } from "../util/service.ts";
 
 export class CommandQueue extends LoopPart {
   private last: Promise<unknown> = Promise.resolve();
@@ -20,7 +20,7 @@ export class CommandQueue extends LoopPart {
 
   /** For the stops, which wait for nothing. */
   async atOnce(command: () => Promise<void>): Promise<void> {
-    const headless = own(this.loop, Headless);
+    const headless = service(this.loop, Headless);
     headless.commandEnded(undefined);
     await command().catch((error: unknown) => {
       headless.commandEnded(error instanceof Refusal ? 2 : 1);

@@ -1,6 +1,6 @@
 // Guesses what a mistyped option or command was meant to be.
 import { bareWords, clip, readVerb, Refusal } from "../../index.ts";
-import { OPTION_ROWS, type OptionName } from "./options.ts";
+import { OPTION_ROWS, type OptionName } from "../options/table.ts";
 
 export const OFFERED_VERBS =
   "status stats help stop end off-now off finish soft-stop pause resume run start".split(" ");
@@ -24,12 +24,12 @@ export function nearMiss(name: string, rows = OPTION_ROWS): OptionName | undefin
   return (slip ?? rows.find(([, { family }]) => family && name.startsWith(family)))?.[0];
 }
 
-export function pointer(text: string): OptionName | undefined {
+export function optionMeant(text: string): OptionName | undefined {
   return OPTION_ROWS.find(([, { elsewhere }]) => elsewhere?.test(text))?.[0];
 }
 
 export function unknownOption(typed: string, name: string): Refusal {
-  const guess = pointer(typed) ?? nearMiss(name);
+  const guess = optionMeant(typed) ?? nearMiss(name);
   const hint = guess ? `Did you mean --${guess}?` : "See /loop help.";
   return new Refusal(
     `Unknown option ${clip(typed.trim(), 40)}. ${hint} If it is part of the goal, put it in backticks.`,

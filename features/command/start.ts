@@ -1,70 +1,39 @@
 // `/loop [goal] [options]`: what is checked before the loop is turned on, and the state that it starts from.
 import * as Pi from "@earendil-works/pi-coding-agent";
 import {
-  begunAnew,
   clip,
   DEFAULT_GOAL,
-  defined,
-  joined,
+  joinTruthy,
   LINE,
   Loop,
   modelName,
   NO_MODEL,
   type Options,
   Refusal,
-  type State,
   stateToBuildOn,
   turnOn,
 } from "../../index.ts";
-import { warnOfPrices } from "../cost.ts";
-import { admitGit } from "../git/admit.ts";
-import { LASTING_GIT_FIELDS } from "../git/state.ts";
-import { modelsIn, switchModel } from "../models.ts";
-import { own } from "../own.ts";
-import { Preparation } from "../prepare.ts";
+import { checkGitOptions } from "../git/admit.ts";
+import { warnOfPrices } from "../limits/cost.ts";
+import { modelsIn, switchModel } from "../options/models.ts";
+import { mergeOptions } from "../options/table.ts";
+import { startsAnew, turnedOn } from "../policy/turn-on.ts";
 import { otherLoops } from "../remote/addresses.ts";
-import { passesOnStop } from "../remote/dormant.ts";
+import { honoursStopWhileDown } from "../remote/dormant.ts";
 import { describeLoops, dormantAmong } from "../remote/reach.ts";
-import { NOTES } from "../rounds/notes.ts";
-import { isPaused, patched } from "../rounds/state.ts";
-import { lacksFile } from "../specification.ts";
-import { INITIAL } from "../stored.ts";
-import { Tasks } from "../tasks.ts";
-import { resultsAfterCommand } from "../verify/ranking.ts";
-import { admitReviewer } from "../verify/reviewer.ts";
-import { admitShell } from "../verify/shell.ts";
-import { LASTING_RESULTS } from "../verify/state.ts";
-import { mergeOptions } from "./options.ts";
+import { lacksFile } from "../runtime/specification.ts";
+import { Tasks } from "../runtime/tasks.ts";
+import { service } from "../util/service.ts";
+import { warnOfOwnReviewer } from "../verify/reviewer.ts";
+import { checkShell } from "../verify/shell.ts";
 import type { Command } from "./parse.ts";
-
-/** The fields that a new start keeps. */
-const LASTING: (keyof State)[] = ["loan", ...LASTING_RESULTS, ...LASTING_GIT_FIELDS];
-
-/** Only a loop that was off, and not paused, gets a new allowance. */
-export const startsAnew = (state: State): boolean => state.phase === "off" && !isPaused(state);
-
-/** The state after an accepted `/loop`. */
-export function turnedOn(before: State, goal: string, options: Options, now: number): State {
-  const carried = Object.fromEntries(LASTING.map((key) => [key, before[key]]));
-  const kept = startsAnew(before) ? { ...begunAnew(before, INITIAL, now), ...carried } : before;
-  const state: State = {
-    ...kept,
-    phase: "running",
-    wish: "",
-    stoppedWhileDown: false,
-    changed: null,
-    goal,
-    options,
-  };
-  if (goal !== before.goal && state.outcome) state.outcome = defined({ ...state.outcome, claim: undefined });
-  return patched(state, resultsAfterCommand(state, before, NOTES));
-}
+import { Preparation } from "./prepare.ts";
 
 /** Checks the options against this machine, and gives each model its full name. */
-function grounded(ctx: Pi.ExtensionContext, options: Options): Options {
+function resolvedOptions(ctx: Pi.ExtensionContext, options: Options): Options {
   const names = modelsIn(ctx, options).map(({ name, model, level }) => [
     name,
-    joined(":", modelName(model), level),
+    joinTruthy(":", modelName(model), level),
   ]);
   if (!ctx.model && !options.model) throw new Refusal(NO_MODEL);
   if (options.file && !options.prepare && lacksFile(options, ctx.cwd)) {
@@ -92,19 +61,19 @@ export async function startLoop(loop: Loop, command: Command, signal: AbortSigna
   const before = stateToBuildOn(loop, typed);
   const anew = startsAnew(before);
   if (!typed && !before.goal) refuseDefaultGoal(loop);
-  if (passesOnStop(loop, typed)) return;
-  const options = grounded(ctx, mergeOptions(anew && typed ? {} : before.options, given));
+  if (honoursStopWhileDown(loop, typed)) return;
+  const options = resolvedOptions(ctx, mergeOptions(anew && typed ? {} : before.options, given));
   display.warnOnce("check");
-  admitReviewer(loop, options);
-  if (options.check) await admitShell(loop, options.check, signal);
-  await admitGit(loop, options, given);
+  warnOfOwnReviewer(loop, options);
+  if (options.check) await checkShell(loop, options.check, signal);
+  await checkGitOptions(loop, options, given);
   signal.throwIfAborted();
   const goal = typed ?? (before.goal || DEFAULT_GOAL);
   if (warning) display.warn(warning);
-  if (options.prepare) return own(loop, Preparation).start({ ...before, goal, options }, signal);
+  if (options.prepare) return service(loop, Preparation).start({ ...before, goal, options }, signal);
   if (options.model && (anew || given.model)) await switchModel(loop, options.model);
   signal.throwIfAborted();
   warnOfPrices(loop, options);
-  own(loop, Tasks).clearFault();
+  service(loop, Tasks).clearFault();
   await turnOn(loop, typed, (state) => turnedOn(state, goal, options, Date.now()));
 }

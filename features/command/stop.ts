@@ -1,21 +1,21 @@
 // `/loop-off`, `/loop-off-now` and `/loop pause`, for the loop here or in another Pi.
-import { deedOf, isOff, Loop, turnOff } from "../../index.ts";
-import { own } from "../own.ts";
-import { Preparation } from "../prepare.ts";
-import { Listing } from "../remote/addresses.ts";
+import { effectOf, isOff, Loop, turnOff } from "../../index.ts";
+import { Registration } from "../remote/addresses.ts";
 import { stopAllDormant } from "../remote/dormant.ts";
 import { collect, post, type StopVerb } from "../remote/inbox.ts";
 import { Messages } from "../remote/messages.ts";
-import { addressee, hasLoop, refuseMisdirected } from "../remote/reach.ts";
+import { addressee, hasLoop, refuseStopInWrongFolder } from "../remote/reach.ts";
 import { isPaused } from "../rounds/state.ts";
-import { Tasks } from "../tasks.ts";
+import { Tasks } from "../runtime/tasks.ts";
+import { service } from "../util/service.ts";
+import { Preparation } from "./prepare.ts";
 import { CommandQueue } from "./queue.ts";
 
 export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
   const { ctx, store, display, driver } = loop;
   const wish = verb === "off-now" ? "now" : verb === "pause" ? "pause" : "";
-  own(loop, CommandQueue).dropStarts();
-  const [preparation, command] = [own(loop, Preparation), `/loop ${verb}`];
+  service(loop, CommandQueue).dropStarts();
+  const [preparation, command] = [service(loop, Preparation), `/loop ${verb}`];
   if (preparation.running) {
     ctx.abort();
     return display.say("Stopping --prepare.");
@@ -23,12 +23,12 @@ export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
   const { elsewhere } = driver.on ? {} : addressee(loop, command);
   if (elsewhere) {
     await post(elsewhere, { verb });
-    const deed = elsewhere.stands === "preparing" ? "stops its --prepare" : deedOf(wish);
+    const deed = elsewhere.stands === "preparing" ? "stops its --prepare" : effectOf(wish);
     display.say(`The loop in process ${elsewhere.owner.pid} ${deed}.`);
   }
   const foundDormant = !hasLoop(loop) && (await stopAllDormant(loop, verb));
   if (elsewhere || foundDormant) return;
-  if (!hasLoop(loop)) refuseMisdirected(loop, command);
+  if (!hasLoop(loop)) refuseStopInWrongFolder(loop, command);
   const paused = isPaused(store.state) && !store.log.damaged;
   if (paused && wish === "pause") return display.say("The loop is already paused.");
   if (isOff(loop) && !paused) return display.say("The loop is already off.");
@@ -37,19 +37,19 @@ export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
   }
   // Between two rounds a stop is at once, and waits for no check.
   if (driver.on && !store.state.open) store.update((state) => ({ ...state, finalCheckDone: true }));
-  own(loop, Tasks).clearFault();
+  service(loop, Tasks).clearFault();
   await turnOff(loop, wish);
 }
 
 /** Obeys what other Pis have sent. Messages come first, so that an ending can quote them. */
 export function hookInbox(loop: Loop): void {
-  const messages = own(loop, Messages);
-  loop.events.on("beat", () => {
-    const { address } = own(loop, Listing);
+  const messages = service(loop, Messages);
+  loop.events.on("heartbeat", () => {
+    const { address } = service(loop, Registration);
     const commands = address ? collect(address) : [];
     for (const command of commands) if ("text" in command) messages.add(command.text);
     for (const command of commands) {
-      if ("verb" in command) void own(loop, CommandQueue).atOnce(() => stopLoop(loop, command.verb));
+      if ("verb" in command) void service(loop, CommandQueue).atOnce(() => stopLoop(loop, command.verb));
     }
     // A limit that has just been reached goes before a message.
     loop.driver.advance();

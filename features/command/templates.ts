@@ -2,8 +2,8 @@
 import * as fs from "node:fs";
 import { dirname } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { joined } from "../../index.ts";
-import { splitWords } from "../text.ts";
+import { joinTruthy } from "../../index.ts";
+import { splitWords } from "../util/text.ts";
 
 /** A goal that names a skill or a prompt template, as Pi would send it. Any other stays as it is. */
 export function expanded(pi: Pi.ExtensionAPI, goal: string): string {
@@ -15,7 +15,7 @@ export function expanded(pi: Pi.ExtensionAPI, goal: string): string {
   const body = Pi.stripFrontmatter(fs.readFileSync(path, "utf8"));
   if (found.source === "prompt") return fillTemplate(body, rest);
   const opening = `<skill name="${found.name.replace("skill:", "")}" location="${path}">`;
-  return joined(
+  return joinTruthy(
     "\n\n",
     `${opening}\nReferences are relative to ${dirname(path)}.\n\n${body.trim()}\n</skill>`,
     rest,

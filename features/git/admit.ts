@@ -4,18 +4,18 @@ import { join, posix } from "node:path";
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { clip, LINE, Loop, type Options, Refusal } from "../../index.ts";
-import { checkpoints, type Given, guards } from "../command/options.ts";
-import { isInside, realPath, workingTreeOf } from "../files.ts";
+import { type Given, hasGuards, takesCheckpoints } from "../options/table.ts";
 import { isRunning, otherLoops } from "../remote/addresses.ts";
-import { splitWords } from "../text.ts";
+import { isInside, realPath, workingTreeOf } from "../util/files.ts";
+import { splitWords } from "../util/text.ts";
 import { fieldsOf, fromBytes, parentOf, records, UNCOVERED } from "./entries.ts";
 import { lstatOf, piFiles, whyUncovered } from "./ignored.ts";
 import { Repository, runGit } from "./repository.ts";
 
-export async function admitGit({ ctx, display }: Loop, options: Options, given: Given): Promise<void> {
+export async function checkGitOptions({ ctx, display }: Loop, options: Options, given: Given): Promise<void> {
   const rival = rivalLoop(ctx, options.prepare ? {} : options);
   if (rival) throw new Refusal(rival);
-  if (!checkpoints(options)) return;
+  if (!takesCheckpoints(options)) return;
   const repository = await Repository.open(ctx).catch((error: unknown) => {
     throw new Refusal(
       `--checkpoint, --keep-best and --protect need a git repository. ${Ai.formatThrownValue(error)}`,
@@ -23,11 +23,12 @@ export async function admitGit({ ctx, display }: Loop, options: Options, given: 
   });
   if (await isIgnoredFolder(repository)) {
     const cause = `The repository at ${repository.root} ignores this folder, so no round here can be saved or taken back.`;
-    if (guards(options))
+    if (hasGuards(options))
       throw new Refusal(`${cause} Run git init here, or leave out --keep-best and --protect.`);
     display.warn(cause);
   }
-  if (given.protect && !options.prepare) await admitProtected(repository, splitWords(options.protect ?? ""));
+  if (given.protect && !options.prepare)
+    await checkProtectedPaths(repository, splitWords(options.protect ?? ""));
 }
 
 /**
@@ -39,7 +40,7 @@ export function rivalLoop(ctx: Pi.ExtensionContext, options: Options, since = In
     isInside(outer, workingTreeOf(realPath(inner)) ?? inner);
   const rival = otherLoops(ctx).find((other) => {
     const collides =
-      (guards(options) && holds(other.cwd, ctx.cwd)) || (other.guarded && holds(ctx.cwd, other.cwd));
+      (hasGuards(options) && holds(other.cwd, ctx.cwd)) || (other.guarded && holds(ctx.cwd, other.cwd));
     return collides && (other.lone || other.owner.since < since) && isRunning(other);
   });
   return (
@@ -61,7 +62,7 @@ async function isIgnoredFolder(repository: Repository): Promise<boolean> {
 }
 
 /** Refuses a pathspec that matches nothing, or something that could not be put back. */
-async function admitProtected({ ctx, root }: Repository, pathspecs: string[]): Promise<void> {
+async function checkProtectedPaths({ ctx, root }: Repository, pathspecs: string[]): Promise<void> {
   const list = async (how: string, specs: string[]): Promise<string[]> =>
     fieldsOf(
       await runGit(["ls-files", how, "--full-name", "--exclude-standard", "--", ...specs], ctx).catch(

@@ -1,5 +1,5 @@
 // The chain: the loop's commits under refs/pi-loop.
-import { joined, Loop, oneLine, type Part, type State } from "../../index.ts";
+import { joinTruthy, Loop, type MaybeText, oneLine, type State } from "../../index.ts";
 import { bodyOf } from "../rounds/replies.ts";
 import { reportLine } from "../rounds/state.ts";
 import { fromBytes, type Snapshot, toBytes } from "./entries.ts";
@@ -43,7 +43,9 @@ export class Chain {
     if (tip?.tree === tree && !movedTo) return tip.commit;
     const head = tip ? movedTo : (await repository.commitOf("HEAD")) || "none";
     const call = {
-      input: toBytes(`${message}\n\n${joined("\n", head && `Head: ${head}`, `${ROLE_TRAILER}: ${role}`)}\n`),
+      input: toBytes(
+        `${message}\n\n${joinTruthy("\n", head && `Head: ${head}`, `${ROLE_TRAILER}: ${role}`)}\n`,
+      ),
       env: LOOP_IDENTITY,
     };
     const parent = tip ? ["-p", tip.commit] : [];
@@ -71,7 +73,7 @@ export class Chain {
 export function roundMessage(state: State, report: string): string {
   const { found, iteration, check, options } = state;
   const fate = found.fate === "kept" ? "Kept" : options["keep-best"] && "Not kept";
-  const facts = joined(
+  const facts = joinTruthy(
     "\n",
     found.passed === undefined
       ? "Not checked"
@@ -82,11 +84,11 @@ export function roundMessage(state: State, report: string): string {
     goesBack(state) ? "To be taken back" : fate,
   );
   const subject = reportLine(state) || "(no report)";
-  return joined("\n\n", `Round ${iteration}: ${subject}`, facts, bodyOf(report, subject));
+  return joinTruthy("\n\n", `Round ${iteration}: ${subject}`, facts, bodyOf(report, subject));
 }
 
 /** For the reviewer. */
-export async function diffSoFar({ ctx, store }: Loop): Promise<Part> {
+export async function diffSoFar({ ctx, store }: Loop): Promise<MaybeText> {
   const { firstCommit, tree } = store.state;
   const end = tree?.end?.split("-")[0];
   if (!firstCommit || !end) return undefined;

@@ -2,7 +2,7 @@
 import * as fs from "node:fs";
 import { resolve } from "node:path";
 import type { State } from "../../index.ts";
-import { realPath, relativePath, trueName } from "../files.ts";
+import { realPath, relativePath, trueName } from "../util/files.ts";
 import {
   type Entries,
   type Entry,
@@ -64,13 +64,13 @@ export async function closeEdits(repository: Repository, last: Entries, edits: E
       "ls-files",
       "-zo",
       "-X",
-      repository.own("ignored"),
+      repository.privatePath("ignored"),
       "--",
       `:(literal)${fromBytes(path)}`,
     ];
     const [name] = last.has(path)
       ? [path]
-      : fieldsOf(await repository.run(listing, { index: repository.own("none") }));
+      : fieldsOf(await repository.run(listing, { index: repository.privatePath("none") }));
     if (name) closed.set(name, (await readEntry(repository, name)) ?? null);
   }
   return Object.fromEntries(closed);

@@ -1,7 +1,7 @@
 // Files as a snapshot holds them, and the changes between two snapshots.
 import * as fs from "node:fs";
 import { posix } from "node:path";
-import { listed, quote } from "../text.ts";
+import { listed, quote } from "../util/text.ts";
 
 /** Why a path is in no snapshot. */
 export const UNCOVERED = {

@@ -1,11 +1,10 @@
 // --keep-best and --protect: takes a round back, or puts protected paths back, and says so.
 import { posix } from "node:path";
-import { isOver, joined, oneLine } from "../../index.ts";
-import { announce } from "../report/notices.ts";
+import { isOver, joinTruthy, oneLine } from "../../index.ts";
 import { patched } from "../rounds/state.ts";
 import { workIn } from "../rounds/work.ts";
-import { shellWord } from "../text.ts";
-import { REMEASURE } from "../verify/state.ts";
+import { announce } from "../runtime/notices.ts";
+import { shellWord } from "../util/text.ts";
 import type { Role } from "./chain.ts";
 import {
   canUndo,
@@ -24,7 +23,7 @@ import { otherTraces } from "./lost.ts";
 import { headMark, usersMoves } from "./moves.ts";
 import { revert } from "./revert.ts";
 import { RoundFiles, stillHeld } from "./round-files.ts";
-import { chainOf, filesFound } from "./state.ts";
+import { chainOf, filesFound, REMEASURE } from "./state.ts";
 import { UsersWork } from "./users-work.ts";
 
 /** Files that a notice names, before it gives the command that lists them all. */
@@ -129,7 +128,7 @@ export class GuardedFiles extends RoundFiles {
       takenBack: true,
       intact: undone.length === 0 || undefined,
       left:
-        joined(", ", this.state.found.left, namesOf(left), ...Object.keys(traces).map(fromBytes)) ||
+        joinTruthy(", ", this.state.found.left, namesOf(left), ...Object.keys(traces).map(fromBytes)) ||
         undefined,
     });
     if (undone.length > 0)
@@ -143,7 +142,7 @@ export class GuardedFiles extends RoundFiles {
     const after = await this.putBack(start, files, `Round ${iteration}`);
     await this.keep(start, after);
     await this.findHeld(files, after);
-    this.patch.found.putBack = joined(", ", found.putBack, namesOf(files));
+    this.patch.found.putBack = joinTruthy(", ", found.putBack, namesOf(files));
     return after;
   }
 
@@ -227,7 +226,7 @@ export class GuardedFiles extends RoundFiles {
       more > 0
         ? ` and ${more} more. To list all:\n  git diff-tree -r --name-only ${source} ${after.tree.slice(0, 10)}\n`
         : ". ";
-    return joined(
+    return joinTruthy(
       "\n",
       `${names}${rest}To get a file back:\n  git restore --source=${source} :/FILE`,
       ...this.overlapLines(undone),
@@ -255,7 +254,7 @@ export class GuardedFiles extends RoundFiles {
     const users = namesOf(untracked.filter(({ path }) => old?.has(path)));
     if (users) this.patch.hinted = true;
     const what = found.files ? `Round ${iteration}` : `What changed during the check of round ${iteration}`;
-    const text = joined(
+    const text = joinTruthy(
       "\n",
       `${what} was taken back: ${this.wayBack(undone, result)}`,
       this.patch.found.left && `It has left ${this.patch.found.left}.`,

@@ -4,7 +4,7 @@ import { homedir } from "node:os";
 import { basename, join, posix, relative, resolve, sep } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import type { State } from "../../index.ts";
-import { namesIn, peek, workingTreeOf } from "../files.ts";
+import { namesIn, peek, workingTreeOf } from "../util/files.ts";
 import { fieldsOf, fromBytes, toBytes, UNCOVERED } from "./entries.ts";
 import { Repository } from "./repository.ts";
 

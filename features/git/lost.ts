@@ -1,6 +1,6 @@
 // Names what a round has done that no checkpoint can undo.
 import { posix } from "node:path";
-import { listed } from "../text.ts";
+import { listed } from "../util/text.ts";
 import { type Change, fromBytes, isFolder, type Snapshot } from "./entries.ts";
 import { type Author, identityOf, ignoredNow, lstatOf, movedIgnored, REBUILT } from "./ignored.ts";
 import { Snapshots } from "./snapshots.ts";

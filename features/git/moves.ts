@@ -3,7 +3,7 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { type Static, Type } from "typebox";
 import { Text } from "../../index.ts";
-import { namesIn, peek, realPath } from "../files.ts";
+import { namesIn, peek, realPath } from "../util/files.ts";
 import { differences } from "./entries.ts";
 import { Repository } from "./repository.ts";
 
@@ -104,7 +104,7 @@ export class GitTrace {
   private active?: { folder: string; usersValue?: string };
 
   begin(repository: Repository): void {
-    const folder = repository.own(TRACE_FOLDER);
+    const folder = repository.privatePath(TRACE_FOLDER);
     if (!fs.existsSync(folder)) fs.mkdirSync(folder, { mode: 0o700 });
     this.active ??= { folder, usersValue: process.env.GIT_TRACE2 };
     process.env.GIT_TRACE2 = folder;

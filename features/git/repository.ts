@@ -8,7 +8,7 @@ import { join, posix } from "node:path";
 import { buffer } from "node:stream/consumers";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { isFile, oneLine } from "../../index.ts";
-import { PROGRESS_FILE } from "../files.ts";
+import { PROGRESS_FILE } from "../util/files.ts";
 import {
   type Change,
   type Entries,
@@ -118,7 +118,7 @@ export class Repository {
   }
 
   /** A file of the loop's own. If the repository has gone, its folder is not made again. */
-  own(name: string): string {
+  privatePath(name: string): string {
     if (!fs.existsSync(this.folder)) makeBelow(this.gitFolder, toBytes(this.ownPath));
     return join(this.folder, name);
   }

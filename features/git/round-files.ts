@@ -1,11 +1,10 @@
 // Takes the snapshots of the open round, tells its changes from the user's, and commits it.
 import { isOver, Loop, type State } from "../../index.ts";
-import { guards } from "../command/options.ts";
-import { announce } from "../report/notices.ts";
+import { hasGuards } from "../options/table.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
 import { reportOf } from "../rounds/work.ts";
-import { splitWords } from "../text.ts";
-import { REMEASURE } from "../verify/state.ts";
+import { announce } from "../runtime/notices.ts";
+import { splitWords } from "../util/text.ts";
 import { rivalLoop } from "./admit.ts";
 import { Chain, roundMessage } from "./chain.ts";
 import { closeEdits, openEdit, withEdits } from "./edits.ts";
@@ -15,7 +14,7 @@ import { lostFiles, noteDeletions } from "./lost.ts";
 import { headMark, type Move, usersMoves } from "./moves.ts";
 import { Repository } from "./repository.ts";
 import { Snapshots } from "./snapshots.ts";
-import { chainOf, goesBack, REMEMBERED_PATHS, takenForUsers } from "./state.ts";
+import { chainOf, goesBack, REMEASURE, REMEMBERED_PATHS, takenForUsers } from "./state.ts";
 import { UsersWork } from "./users-work.ts";
 import { lostText, uncoveredLine } from "./words.ts";
 
@@ -66,7 +65,7 @@ export class RoundFiles {
 
   async begin(): Promise<void> {
     const { options, open, tree, outcome, iteration, best, firstCommit, bestCommit, unsaved } = this.state;
-    const rival = guards(options) && rivalLoop(this.loop.ctx, options, this.state.owner.since);
+    const rival = hasGuards(options) && rivalLoop(this.loop.ctx, options, this.state.owner.since);
     if (rival) throw new Error(rival);
     const retried = open && tree && (await this.resume(false));
     const start = retried ? retried.start : await this.snapshots.begin(this.state);

@@ -70,11 +70,11 @@ export class Scan {
 
   async run(): Promise<this> {
     const { repository } = this;
-    const rules = repository.own("ignored");
+    const rules = repository.privatePath("ignored");
     fs.writeFileSync(rules, this.origin.rules, "latin1");
     // With no index, git lists every file, whatever flags, conflicts or sparse patterns the user's has.
     const [listed, indexed] = await Promise.all([
-      repository.run(["ls-files", "-zo", "-X", rules], { index: repository.own("none") }),
+      repository.run(["ls-files", "-zo", "-X", rules], { index: repository.privatePath("none") }),
       repository.run(["ls-files", "-z"]),
       this.findTouched(),
     ]);
@@ -160,7 +160,7 @@ export class Scan {
     this.ignoredMoved ??=
       movedIgnored(repository, origin).length > 0 || (origin.ignored?.some(hasLost) ?? true);
     if (this.ignoredMoved) return "ignored";
-    this.trustsBirths ??= keepsBirths(repository.own("probe"));
+    this.trustsBirths ??= keepsBirths(repository.privatePath("probe"));
     return this.trustsBirths ? "outside" : undefined;
   }
 

@@ -3,7 +3,7 @@ import * as fs from "node:fs";
 import { dirname } from "node:path";
 import type * as Pi from "@earendil-works/pi-coding-agent";
 import { isFile } from "../../index.ts";
-import { privateFile, readJson } from "../files.ts";
+import { privateFile, readJson } from "../util/files.ts";
 import { type ChangedFile, changedSince, type FileMark, type Stamp } from "./stamps.ts";
 
 export function storeStart(ctx: Pi.ExtensionContext, { head, stamps }: FileMark): void {

@@ -3,8 +3,7 @@ import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { isFile, type State } from "../../index.ts";
-import { readJson } from "../files.ts";
-import { adoptBareTree, originOfOlderRound } from "../older.ts";
+import { readJson } from "../util/files.ts";
 import {
   type Change,
   differences,
@@ -17,6 +16,7 @@ import {
 } from "./entries.ts";
 import { type Origin, originNow } from "./ignored.ts";
 import { TRACE_FOLDER } from "./moves.ts";
+import { adoptBareTree, originOfOlderRound } from "./older.ts";
 import { Repository } from "./repository.ts";
 import { type Hashed, Scan } from "./scan.ts";
 
@@ -44,9 +44,9 @@ export class Snapshots {
     origin.inodes = Array.from(this.hashed.values(), ({ stat }) => stat.ino);
     this.recent.clear();
     for (const name of fs.readdirSync(repository.folder))
-      if (name !== "index" && name !== TRACE_FOLDER) fs.rmSync(repository.own(name));
-    fs.writeFileSync(repository.own("origin"), JSON.stringify(origin));
-    repository.copyIndex(repository.own("staged"));
+      if (name !== "index" && name !== TRACE_FOLDER) fs.rmSync(repository.privatePath(name));
+    fs.writeFileSync(repository.privatePath("origin"), JSON.stringify(origin));
+    repository.copyIndex(repository.privatePath("staged"));
     return this.save(entries);
   }
 
@@ -64,7 +64,8 @@ export class Snapshots {
     const text = JSON.stringify(special.sort(([a], [b]) => (a < b ? -1 : 1)));
     const snapshot = { name: `${tree}-${hash("sha1", text).slice(0, 12)}`, tree, entries };
     // A full disk must not tear a file that the state already names.
-    if (!this.has(snapshot.name)) fs.writeFileSync(this.repository.own(snapshot.name), text, { flush: true });
+    if (!this.has(snapshot.name))
+      fs.writeFileSync(this.repository.privatePath(snapshot.name), text, { flush: true });
     this.recent.set(snapshot.name, snapshot);
     return snapshot;
   }
@@ -98,7 +99,7 @@ export class Snapshots {
     const { repository } = this;
     return [
       await repository.files((await this.originOf()).head),
-      await repository.files(undefined, repository.own("staged")),
+      await repository.files(undefined, repository.privatePath("staged")),
     ];
   }
 
@@ -133,8 +134,8 @@ export class Snapshots {
 
   async amendOrigin(more: Partial<Origin>): Promise<void> {
     this.origin = { ...(await this.originOf()), ...more };
-    fs.writeFileSync(this.repository.own("origin.new"), JSON.stringify(this.origin));
-    fs.renameSync(this.repository.own("origin.new"), this.repository.own("origin"));
+    fs.writeFileSync(this.repository.privatePath("origin.new"), JSON.stringify(this.origin));
+    fs.renameSync(this.repository.privatePath("origin.new"), this.repository.privatePath("origin"));
   }
 
   /** A file may vanish between being listed and being read, so one failure is not yet a fault. */
@@ -147,7 +148,7 @@ export class Snapshots {
   }
 
   private async treeOf(entries: Entries): Promise<string> {
-    const index = this.repository.own("index");
+    const index = this.repository.privatePath("index");
     const known = isFile(index) ? this.indexed : undefined;
     const changes = this.compare(known?.entries ?? new Map(), entries);
     if (known && changes.length === 0) return known.tree;

@@ -4,7 +4,7 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import { setImmediate as nextTick } from "node:timers/promises";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { peek, PROGRESS_FILE, realPath, workingTreeOf } from "../files.ts";
+import { peek, PROGRESS_FILE, realPath, workingTreeOf } from "../util/files.ts";
 import { fieldsOf, fromBytes, toBytes } from "./entries.ts";
 import { isOwnOutput, lstatOf, piFiles, REBUILT } from "./ignored.ts";
 import { runGit } from "./repository.ts";

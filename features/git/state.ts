@@ -1,68 +1,76 @@
 // What is stored of checkpoints and take-backs.
 import { Type } from "typebox";
-import { Count, defined, type Fields, Flag, orNull, type State, Text } from "../../index.ts";
+import { Count, defined, field, type Fields, Flag, orNull, type State, Text } from "../../index.ts";
 import type { Progress } from "../rounds/progress.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
-import { listed } from "../text.ts";
-import { REMEASURE } from "../verify/state.ts";
+import { listed } from "../util/text.ts";
 import { HeadMark } from "./moves.ts";
 
 /** Paths that the state remembers. */
 export const REMEMBERED_PATHS = 50;
 
-export const GIT_FIELDS = {
-  /** The open round's snapshots. While it is tried again, its earlier end is `last`. */
-  tree: orNull(Type.Object({ start: Text, end: Type.Optional(Text), last: Type.Optional(Text) })),
-  betweenCalls: Flag, // No tool but those of `edits` has run since its latest snapshot, so what else differs is the user's.
-  /** Each file that an edit tool has written since that snapshot, as it left it. Null while the call runs. */
-  edits: Type.Record(Text, orNull(Type.Object({ mode: Count, id: Text }))),
-  headMark: orNull(HeadMark), // Up to here, the user's moves of HEAD have been merged into the round's start.
-  overlaps: Type.Record(Text, Text), // Each path in which the user's edit overlaps the round's, and a commit that has the edit.
-  usersEdits: Type.Array(Text), // Protected files, and those that define the check, whose change was taken for the user's.
-  beforeAnswer: Text, // Under --protect, the snapshot from before an answer's tool calls, until they have been looked at.
-  answerMark: orNull(HeadMark), // Where HEAD was at that snapshot.
-  answerPutBack: orNull(Type.Object({ names: Text, round: Count })), // What that put back, and when the model is told.
-  ignoredAtStart: orNull(Text), // Git's ignore rules as the loop was turned on.
-  firstCommit: Text, // The checkpoint that the loop began on.
-  bestCommit: Text, // The one that holds the best version.
-  head: Text, // HEAD as a round last began or ended, or "none". A move between rounds is the user's.
-  unsaved: Count, // The latest round whose snapshot failed, until one works again.
-  uncovered: Type.Record(Text, Text), // Each path that checkpoints cannot cover, and why.
-  lost: Type.Array(Text), // Ignored files that rounds have deleted.
-  strays: Type.Record(Text, Text), // Each path's version that was taken back, while HEAD or the index has it.
-  setbacks: Count, // Rounds in a row that were taken back.
-  hinted: Flag, // The user has been told how to exempt a file.
-  lostIn: Count, // The round in which the model is told that its edits are gone.
+/** The names of a round's snapshots. Its latest is `last` while it runs, and `end` once its run is over. */
+const RoundSnapshots = Type.Object({ start: Text, end: Type.Optional(Text), last: Type.Optional(Text) });
 
-  // The calm in which each of these was last done.
-  recoveredIn: Count, // The chain was looked for.
-  lookedIn: Count, // The files were compared with the best version.
-  admittedIn: Count, // Other loops of the working tree were looked for.
-  begunIn: Count, // The coming round got its first snapshot.
-  seenIn: Count, // The open round got its last one.
-  asideIn: Count, // Its work was put out of the way.
+export const GIT_FIELDS = {
+  tree: field(orNull(RoundSnapshots), "round"),
+  /** No tool has run since the latest snapshot, except on the files in `edits`. So any other change is the user's. */
+  betweenCalls: field(Flag, "start"),
+  /** Each file that an edit tool has written since the latest snapshot, as the tool left it. Null while the call runs. */
+  edits: field(Type.Record(Text, orNull(Type.Object({ mode: Count, id: Text }))), "round"),
+  headMark: field(orNull(HeadMark), "start"), // The user's moves of HEAD up to here are merged into the round's start.
+  /** Each path in which an edit of the user's overlaps the round's, and a commit that holds the user's version. */
+  overlaps: field(Type.Record(Text, Text), "round"),
+  /** Protected files, and files that define the check, whose change the loop took for the user's. */
+  usersEdits: field(Type.Array(Text), "start"),
+  /** Under --protect, the snapshot from before the tool calls that answer a message, until their changes are undone. */
+  beforeAnswer: field(Text, "start"),
+  answerMark: field(orNull(HeadMark), "start"), // Where HEAD was at `beforeAnswer`.
+  /** The protected paths that were last put back after an answer, and the round in which the model is told so. */
+  answerPutBack: field(orNull(Type.Object({ names: Text, round: Count })), "start"),
+  ignoredAtStart: field(orNull(Text), "start"), // Git's ignore rules as the loop was turned on.
+  firstCommit: field(Text, "start"), // The checkpoint that the loop began on.
+  bestCommit: field(Text, "ever"), // The checkpoint that holds the best version.
+  head: field(Text, "ever"), // HEAD as a round last began or ended, or "none". A move between rounds is the user's.
+  unsaved: field(Count, "ever"), // The latest round whose snapshot failed, until a snapshot works again.
+  uncovered: field(Type.Record(Text, Text), "start"), // Each path that checkpoints cannot cover, and why.
+  lost: field(Type.Array(Text), "start"), // Ignored files that rounds have deleted.
+  /** The blob of each path that was undone in the files, for as long as HEAD or the index still holds it. */
+  strays: field(Type.Record(Text, Text), "ever"),
+  setbacks: field(Count, "start"), // Rounds in a row that were taken back.
+  hinted: field(Flag, "ever"), // The user has been told how to exempt a file from take-backs.
+  lostIn: field(Count, "start"), // The round in which the model is told that a fresh checkout lacks its edits.
+
+  // Each of these is the epoch in which a task last ran. Its result holds only within that epoch or that process.
+  recoveredIn: field(Count, "start"), // The loop made sure that the chain is in this checkout.
+  lookedIn: field(Count, "start"), // The files were compared with the best version.
+  admittedIn: field(Count, "start"), // The loop looked for other loops in the working tree.
+  begunIn: field(Count, "start"), // The coming round got its first snapshot.
+  seenIn: field(Count, "start"), // The open round got its latest snapshot.
+  asideIn: field(Count, "start"), // The open round's work was set aside.
 };
 
+/** What the tasks of this folder find out about a round. */
 export const GIT_FINDINGS = {
-  putBack: Text, // Protected paths that were put back.
-  left: Text, // Changes that could not be undone.
-  aside: Flag, // Its work is out of the way while the best is measured.
-  committed: Flag,
-  commit: Text,
+  putBack: Text, // The protected paths that were put back.
+  left: Text, // The changes that could not be undone.
+  aside: Flag, // The round's work is out of the files while the best is measured.
+  committed: Flag, // The round is in the chain.
+  commit: Text, // The round's commit in the chain.
   takenBack: Flag, // The take-back is done.
-  intact: Flag, // It found nothing that it could undo.
-  strayed: Flag, // HEAD or the index holds what it undid.
+  intact: Flag, // The take-back found nothing that it could undo.
+  strayed: Flag, // HEAD or the index still holds what was undone.
 };
 
 declare module "../../index.ts" {
-  interface State extends Fields<typeof GIT_FIELDS> {}
+  interface State extends StateOf<typeof GIT_FIELDS> {}
 }
 declare module "../rounds/state.ts" {
   interface Findings extends Partial<Fields<typeof GIT_FINDINGS>> {}
 }
 
-/** Those that a new start keeps. */
-export const LASTING_GIT_FIELDS = ["bestCommit", "head", "unsaved", "strays", "hinted"] as const;
+/** The change of state for when the files are no longer those that the best was measured on. */
+export const REMEASURE: Patch = { remeasure: true };
 
 export function chainOf({ owner }: State): string {
   return `refs/pi-loop/${owner.session}`;
@@ -95,8 +103,6 @@ export function judgeFiles(before: State, { row }: State, { undone }: Progress):
     // Work that stayed without being ranked is not the version that the best was measured on.
     ...(options["keep-best"] && found.files && !row?.fate ? REMEASURE : {}),
     row: row && defined({ ...row, putBack, left }),
-    tree: null,
-    overlaps: {},
     bestCommit: (isBest && found.commit) || bestCommit,
     setbacks: undone ? setbacks + 1 : isBest ? 0 : setbacks,
   };

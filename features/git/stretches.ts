@@ -1,10 +1,10 @@
 // Looks at the files before and after each stretch of tool calls, which tells the model's changes from the user's.
 import * as Ai from "@earendil-works/pi-ai";
 import { Loop, LoopPart, oneLine, type State } from "../../index.ts";
-import { own } from "../own.ts";
 import { patched } from "../rounds/state.ts";
-import { Tasks } from "../tasks.ts";
-import { aroundToolCalls } from "../tool-calls.ts";
+import { Tasks } from "../runtime/tasks.ts";
+import { service } from "../util/service.ts";
+import { aroundToolCalls } from "../util/tool-calls.ts";
 import { GuardedFiles } from "./guards.ts";
 import { WorkingTree } from "./working-tree.ts";
 
@@ -28,12 +28,12 @@ class Stretches extends LoopPart {
         Ai.formatThrownValue,
       );
     }
-    await own(this.loop, WorkingTree).beginTrace();
+    await service(this.loop, WorkingTree).beginTrace();
   }
 
   async afterCalls(surprised: boolean): Promise<void> {
     const { store, driver } = this.loop;
-    own(this.loop, WorkingTree).trace.end();
+    service(this.loop, WorkingTree).trace.end();
     this.unguarded = undefined;
     if (!driver.on) return;
     if (store.state.beforeAnswer) return driver.catchUp();
@@ -51,8 +51,8 @@ class Stretches extends LoopPart {
   /** The result is stored before the call runs, so that it holds after a crash. */
   private async onFiles(work: (files: GuardedFiles) => Promise<unknown>): Promise<void> {
     const { store, driver } = this.loop;
-    await own(this.loop, Tasks).exclusively(async () => {
-      const patch = await own(this.loop, WorkingTree).perform(store.state, work);
+    await service(this.loop, Tasks).exclusively(async () => {
+      const patch = await service(this.loop, WorkingTree).perform(store.state, work);
       store.update((state) => patched(state, patch));
       driver.record();
     });
@@ -60,7 +60,7 @@ class Stretches extends LoopPart {
 }
 
 export function hookStretches(loop: Loop): void {
-  const [stretches, tree] = [own(loop, Stretches), own(loop, WorkingTree)];
+  const [stretches, tree] = [service(loop, Stretches), service(loop, WorkingTree)];
   aroundToolCalls(loop, {
     call: (file) => stretches.beforeCall(file),
     end: (surprised) => stretches.afterCalls(surprised),

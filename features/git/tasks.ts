@@ -1,9 +1,9 @@
 // The work between rounds on the files, and when each piece is due.
 import { isOver, type Moment, type State } from "../../index.ts";
-import { checkpoints, countsFiles, guards, keepsBest } from "../command/options.ts";
-import { own } from "../own.ts";
+import { countsFiles, hasGuards, keepsBest, takesCheckpoints } from "../options/table.ts";
 import type { Patch } from "../rounds/state.ts";
-import type { Task } from "../tasks.ts";
+import type { Task } from "../runtime/tasks.ts";
+import { service } from "../util/service.ts";
 import { rivalLoop } from "./admit.ts";
 import { GuardedFiles } from "./guards.ts";
 import { ignoreRules } from "./ignored.ts";
@@ -12,28 +12,28 @@ import { goesBack } from "./state.ts";
 import { WorkingTree } from "./working-tree.ts";
 
 /** The best has to be measured anew, and the round's work is in the way. */
-function isInTheWay({ options, remeasure, tree, found }: State, { hurried }: Moment): boolean {
+function isInTheWay({ options, remeasure, tree, found }: State, { skipSlowWork }: Moment): boolean {
   const unranked = found.files && found.passed === undefined && !found.takenBack;
-  return Boolean(options["keep-best"] && remeasure && tree && unranked && !hurried);
+  return Boolean(options["keep-best"] && remeasure && tree && unranked && !skipSlowWork);
 }
 
 /** A task's work, on the files, and the fact that stands once it has been tried. */
 function onFiles(
   work: (files: GuardedFiles) => Promise<unknown>,
-  fact?: (calm: number) => Patch,
+  fact?: (epoch: number) => Patch,
 ): Task["run"] {
-  return async (loop, state, { calm }) => ({
-    ...(await own(loop, WorkingTree).perform(state, work)),
-    ...fact?.(calm),
+  return async (loop, state, { epoch }) => ({
+    ...(await service(loop, WorkingTree).perform(state, work)),
+    ...fact?.(epoch),
   });
 }
 
 /** The round's last snapshot is that of the files. */
-const seen = (calm: number): Patch => ({ seenIn: calm, checkIn: 0, asideIn: 0 });
+const seen = (epoch: number): Patch => ({ seenIn: epoch, checkIn: 0, asideIn: 0 });
 
 /** This process has run the round's check since the last snapshot, and that run is over. */
-function hasBeenChecked({ checkIn, checkIsOver }: State, { since, calm }: Moment): boolean {
-  return checkIn >= Math.max(since, 1) && (checkIsOver || checkIn !== calm);
+function hasBeenChecked({ checkIn, checkIsOver }: State, { since, epoch }: Moment): boolean {
+  return checkIn >= Math.max(since, 1) && (checkIsOver || checkIn !== epoch);
 }
 
 /** A round that repeats its calls may still get work done, so the brake has the files looked at first. */
@@ -43,17 +43,18 @@ function looksAtFiles({ options, idle, toolless, needs }: State): boolean {
 
 export const GIT_TASKS = {
   noteIgnored: {
-    due: ({ options, ignoredAtStart }) => (checkpoints(options) || options.review) && ignoredAtStart === null,
+    due: ({ options, ignoredAtStart }) =>
+      (takesCheckpoints(options) || options.review) && ignoredAtStart === null,
     async run({ ctx }, { options }): Promise<Patch> {
       const rules = Repository.open(ctx).then(ignoreRules);
-      return { ignoredAtStart: await (guards(options) ? rules : rules.catch(() => "")) };
+      return { ignoredAtStart: await (hasGuards(options) ? rules : rules.catch(() => "")) };
     },
   },
   admit: {
     due: ({ admittedIn }, { since, ending }) => admittedIn < since && !ending,
-    run({ ctx }, { options, owner }, { calm }) {
+    run({ ctx }, { options, owner }, { epoch }) {
       const rival = rivalLoop(ctx, options, owner.since);
-      return rival ? Promise.reject(new Error(rival)) : Promise.resolve({ admittedIn: calm });
+      return rival ? Promise.reject(new Error(rival)) : Promise.resolve({ admittedIn: epoch });
     },
   },
   guardAnswer: {
@@ -65,10 +66,10 @@ export const GIT_TASKS = {
   },
   recover: {
     due: ({ options, firstCommit, bestCommit, recoveredIn }, { since }) =>
-      checkpoints(options) && (firstCommit || bestCommit) && recoveredIn < since,
+      takesCheckpoints(options) && (firstCommit || bestCommit) && recoveredIn < since,
     run: onFiles(
       (files) => files.recover(),
-      (calm) => ({ recoveredIn: calm }),
+      (epoch) => ({ recoveredIn: epoch }),
     ),
   },
   capture: {
@@ -81,24 +82,24 @@ export const GIT_TASKS = {
     run: onFiles((files) => files.recount(), seen),
   },
   resume: {
-    due: ({ tree, seenIn, found: { aside, committed, passed } }, { calm }) =>
-      tree && !aside && !committed && passed === undefined && seenIn !== calm,
+    due: ({ tree, seenIn, found: { aside, committed, passed } }, { epoch }) =>
+      tree && !aside && !committed && passed === undefined && seenIn !== epoch,
     run: onFiles((files) => files.resume(true), seen),
   },
   countFiles: {
-    due: (state, { hurried }) =>
+    due: (state, { skipSlowWork }) =>
       state.found.files === undefined &&
-      (state.tree || (looksAtFiles(state) && !hurried && !state.found.counted)),
+      (state.tree || (looksAtFiles(state) && !skipSlowWork && !state.found.counted)),
     async run(loop, state) {
-      const patch = await own(loop, WorkingTree).countFiles(state);
+      const patch = await service(loop, WorkingTree).countFiles(state);
       return { ...patch, found: { ...patch.found, counted: true } };
     },
   },
   setAside: {
-    due: (state, moment) => isInTheWay(state, moment) && state.asideIn !== moment.calm,
+    due: (state, moment) => isInTheWay(state, moment) && state.asideIn !== moment.epoch,
     run: onFiles(
       (files) => files.turnTo("start"),
-      (calm) => ({ asideIn: calm }),
+      (epoch) => ({ asideIn: epoch }),
     ),
   },
   bringBack: {
@@ -111,18 +112,18 @@ export const GIT_TASKS = {
     run: onFiles((files) => files.takeBack()),
   },
   look: {
-    due: ({ options, lookedIn }, { calm }) => keepsBest(options) && lookedIn !== calm,
+    due: ({ options, lookedIn }, { epoch }) => keepsBest(options) && lookedIn !== epoch,
     run: onFiles(
       (files) => files.look(),
-      (calm) => ({ lookedIn: calm }),
+      (epoch) => ({ lookedIn: epoch }),
     ),
   },
   begin: {
-    due: (state, { calm }) =>
-      (state.tree || looksAtFiles(state)) && (state.begunIn !== calm || state.checkIn),
-    run: async (loop, state, { calm }) => ({
-      ...(await own(loop, WorkingTree).begin(state)),
-      begunIn: calm,
+    due: (state, { epoch }) =>
+      (state.tree || looksAtFiles(state)) && (state.begunIn !== epoch || state.checkIn),
+    run: async (loop, state, { epoch }) => ({
+      ...(await service(loop, WorkingTree).begin(state)),
+      begunIn: epoch,
       checkIn: 0,
     }),
   },

@@ -1,15 +1,15 @@
 // What the model and the user are told of checkpoints and take-backs.
-import { joined, type NoteRow, oneLine, type Part, type State } from "../../index.ts";
-import { checkpoints } from "../command/options.ts";
-import { listed } from "../text.ts";
+import { type HintRow, joinTruthy, type MaybeText, oneLine, type State } from "../../index.ts";
+import { takesCheckpoints } from "../options/table.ts";
+import { listed } from "../util/text.ts";
 import { fromBytes } from "./entries.ts";
 import { chainOf, REMEMBERED_PATHS } from "./state.ts";
 
 const heldNames = ({ strays }: State): string => listed(Object.keys(strays).map(fromBytes));
 
-function takenBackNote({ row, options }: State): Part {
+function takenBackHint({ row, options }: State): MaybeText {
   if (!row) return undefined;
-  const result = joined(
+  const result = joinTruthy(
     " and ",
     !row.passed && "failed the check",
     row.score !== undefined && `scored ${row.score}`,
@@ -18,8 +18,8 @@ function takenBackNote({ row, options }: State): Part {
   return `Round ${row.round} changed ${row.names} ("${row.report}") and ${result || "gave no score"}. That attempt is no better than the best${margin}, so it was taken back: the files are as they were before it. Try something else.`;
 }
 
-export const GIT_NOTES = {
-  takenBack: { says: takenBackNote, when: (_round, { row }) => row?.fate === "back" },
+export const GIT_HINTS = {
+  takenBack: { says: takenBackHint, when: (_round, { row }) => row?.fate === "back" },
   left: {
     says: ({ row }) => `Only this could not be taken back, and is as you left it: ${row?.left}`,
     when: ({ left, files }) => left && files,
@@ -31,7 +31,7 @@ export const GIT_NOTES = {
   },
   rewritten: {
     says: ({ row, check }) =>
-      joined(
+      joinTruthy(
         " ",
         "The last round only made the edits of an earlier one again, and changed no file.",
         row?.passed === false &&
@@ -44,22 +44,22 @@ export const GIT_NOTES = {
     says: ({ row }) => `You changed protected paths, which were put back: ${row?.putBack}. Leave them alone.`,
     when: (round) => Boolean(round.putBack),
   },
-} satisfies Record<string, NoteRow>;
+} satisfies Record<string, HintRow>;
 
 declare module "../../index.ts" {
-  interface Notes {
-    git: keyof typeof GIT_NOTES;
+  interface Hints {
+    git: keyof typeof GIT_HINTS;
   }
 }
 
-export function gitAdvice({ options, lostIn, iteration, best, answerPutBack }: State): Part {
+export function gitAdvice({ options, lostIn, iteration, best, answerPutBack }: State): MaybeText {
   const loses = best ? "is no better than the best" : "makes a passing check fail";
-  return joined(
+  return joinTruthy(
     "\n\n",
     options.protect && `Do not change these paths: ${options.protect}`,
     answerPutBack?.round === iteration &&
       `What your answer did to them was put back: ${answerPutBack.names}.`,
-    checkpoints(options) &&
+    takesCheckpoints(options) &&
       "Make one coherent change, then end your turn: each round becomes a commit. Open your report with one line on what you changed, for its subject.",
     options["keep-best"] &&
       `Make one attempt, then end your turn, even if the goal says never to stop: only then does the loop measure it. A round that ${loses} is taken back.`,
@@ -69,7 +69,7 @@ export function gitAdvice({ options, lostIn, iteration, best, answerPutBack }: S
   );
 }
 
-export function gitCommands(state: State): Part {
+export function gitCommands(state: State): MaybeText {
   const chain = chainOf(state);
   return (
     state.firstCommit &&
@@ -86,17 +86,17 @@ export function uncoveredLine([path, why]: [string, string]): string {
 export function lostText(paths: string[]): string {
   const more = paths.length - REMEMBERED_PATHS;
   const names = paths.slice(0, REMEMBERED_PATHS).map((path) => oneLine(fromBytes(path)));
-  return `what git ignores and no checkpoint holds, so it is lost: ${joined(", ", ...names, more > 0 && `and ${more} more`)}`;
+  return `what git ignores and no checkpoint holds, so it is lost: ${joinTruthy(", ", ...names, more > 0 && `and ${more} more`)}`;
 }
 
-export function usersEditsLine({ usersEdits }: State): Part {
+export function usersEditsLine({ usersEdits }: State): MaybeText {
   return (
     usersEdits.length > 0 &&
     `Changed outside the model's tool calls, and so taken for your own edits: ${usersEdits.map((path) => oneLine(path)).join(", ")}. These are protected or define the check. If you did not change them, a background process did.`
   );
 }
 
-export function gitEnding(state: State): Part[] {
+export function gitEnding(state: State): MaybeText[] {
   const { options, row, uncovered, bestCommit } = state;
   const unranked = options["keep-best"] && row?.files && !row.fate && !row.unguarded;
   return [

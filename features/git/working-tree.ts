@@ -2,9 +2,9 @@
 import * as fs from "node:fs";
 import * as Ai from "@earendil-works/pi-ai";
 import { LoopPart, oneLine, type State } from "../../index.ts";
-import { checkpoints, guards, handsOver, hasEnd } from "../command/options.ts";
-import { realPath, workingTreeOf } from "../files.ts";
+import { endsWhenMet, handsOver, hasGuards, takesCheckpoints } from "../options/table.ts";
 import type { Patch } from "../rounds/state.ts";
+import { realPath, workingTreeOf } from "../util/files.ts";
 import { GuardedFiles } from "./guards.ts";
 import { clearTrace, GitTrace } from "./moves.ts";
 import { Repository } from "./repository.ts";
@@ -30,7 +30,7 @@ export class WorkingTree extends LoopPart {
       return files.patch;
     } catch (error) {
       this.snapshots?.distrust();
-      if (guards(state.options) || state.found.aside) throw error;
+      if (hasGuards(state.options) || state.found.aside) throw error;
       const { display } = this.loop;
       const text = `The snapshot failed, so rounds are not saved until it works again: ${oneLine(Ai.formatThrownValue(error))}`;
       if (display.isNews("git", true)) display.warn(text);
@@ -40,10 +40,10 @@ export class WorkingTree extends LoopPart {
 
   async begin(state: State): Promise<Patch> {
     const { options, open } = state;
-    const marks = !checkpoints(options) || handsOver(options);
+    const marks = !takesCheckpoints(options) || handsOver(options);
     if (marks) await this.mark();
     if (!open) this.before = marks ? this.seen : undefined;
-    return checkpoints(options) ? this.perform(state, (files) => files.begin()) : { tree: null };
+    return takesCheckpoints(options) ? this.perform(state, (files) => files.begin()) : { tree: null };
   }
 
   async countFiles(state: State): Promise<Patch> {
@@ -59,7 +59,7 @@ export class WorkingTree extends LoopPart {
   }
 
   /** Whether a file may have changed since the last look. */
-  async haveMoved(): Promise<boolean> {
+  async haveChanged(): Promise<boolean> {
     const changed = this.seen && (await changedSince(this.loop.ctx, this.seen).catch(() => undefined));
     await this.mark();
     return changed?.length !== 0;
@@ -76,7 +76,8 @@ export class WorkingTree extends LoopPart {
   /** Has git trace the processes that are started from now on. */
   async beginTrace(): Promise<void> {
     const { options } = this.loop.store.state;
-    if (!checkpoints(options) && !(hasEnd(options) && workingTreeOf(realPath(this.loop.ctx.cwd)))) return;
+    if (!takesCheckpoints(options) && !(endsWhenMet(options) && workingTreeOf(realPath(this.loop.ctx.cwd))))
+      return;
     try {
       this.trace.begin(await this.repository());
     } catch {

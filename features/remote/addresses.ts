@@ -13,15 +13,16 @@ import {
   LoopPart,
   type Owner,
   runningElsewhere,
-  type Standing,
   type State,
   statOf,
   writeAddress,
 } from "../../index.ts";
-import { guards } from "../command/options.ts";
-import { isInside, outerTreeOf, readJson, realPath } from "../files.ts";
-import { own } from "../own.ts";
+import { hasGuards } from "../options/table.ts";
 import { isPaused } from "../rounds/state.ts";
+import { isInside, outerTreeOf, readJson, realPath } from "../util/files.ts";
+import { service } from "../util/service.ts";
+
+export type Standing = NonNullable<Address["stands"]>;
 
 declare module "../../index.ts" {
   interface Address {
@@ -93,7 +94,7 @@ export function addressElsewhere(loop: Loop): Address | undefined {
 }
 
 /** Owns this session's address. */
-export class Listing extends LoopPart {
+export class Registration extends LoopPart {
   /** While this process takes commands there. */
   address?: Address;
 
@@ -101,7 +102,7 @@ export class Listing extends LoopPart {
     this.address = {
       ...addressOf(this.loop.ctx, owner),
       stands,
-      guarded: stands === "on" && guards(this.loop.store.state.options),
+      guarded: stands === "on" && hasGuards(this.loop.store.state.options),
     };
     writeAddress(this.address);
   }
@@ -116,9 +117,9 @@ export class Listing extends LoopPart {
 
 export function hookAddress(loop: Loop): void {
   const { store, driver, events } = loop;
-  const listing = own(loop, Listing);
+  const listing = service(loop, Registration);
   events.on("shown", () => {
-    if (driver.on && listing.address?.guarded !== guards(store.state.options))
+    if (driver.on && listing.address?.guarded !== hasGuards(store.state.options))
       listing.open(store.state.owner, "on");
     if (!driver.on && listing.address?.stands === "on") listing.close();
   });

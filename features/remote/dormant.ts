@@ -1,17 +1,9 @@
 // Stops a loop whose Pi is down, so that it does not come back.
 import { setTimeout as sleep } from "node:timers/promises";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import {
-  type Address,
-  isOtherLivePi,
-  Loop,
-  oneLine,
-  type Standing,
-  type State,
-  STATE_ENTRY,
-} from "../../index.ts";
-import { SUBJECT } from "../text.ts";
-import { otherLoops, replaceAddress, standingOf } from "./addresses.ts";
+import { type Address, isOtherLivePi, Loop, oneLine, type State, STATE_ENTRY } from "../../index.ts";
+import { SUBJECT } from "../util/text.ts";
+import { otherLoops, replaceAddress, type Standing, standingOf } from "./addresses.ts";
 import { post, type StopVerb } from "./inbox.ts";
 import { dormantAmong, logAt } from "./reach.ts";
 
@@ -45,7 +37,7 @@ export async function stopAllDormant(loop: Loop, verb: StopVerb): Promise<boolea
 }
 
 /** A supervisor such as systemd repeats its command, and has not heard of the stop. Its next run does, once. */
-export function passesOnStop({ ctx, store, display }: Loop, typed?: string): boolean {
+export function honoursStopWhileDown({ ctx, store, display }: Loop, typed?: string): boolean {
   const { stoppedWhileDown, goal } = store.state;
   if (ctx.hasUI || !stoppedWhileDown || (typed ?? goal) !== goal) return false;
   store.update((state) => ({ ...state, stoppedWhileDown: false }));

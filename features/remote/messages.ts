@@ -2,7 +2,7 @@
 import * as Ai from "@earendil-works/pi-ai";
 import {
   FILLER,
-  joined,
+  joinTruthy,
   LONGEST_GOAL,
   Loop,
   LoopPart,
@@ -11,8 +11,8 @@ import {
   Refusal,
   STOP_WORDS,
 } from "../../index.ts";
-import { own } from "../own.ts";
-import { logLine } from "../report/notices.ts";
+import { logLine } from "../runtime/notices.ts";
+import { service } from "../util/service.ts";
 import { addressElsewhere } from "./addresses.ts";
 import { post } from "./inbox.ts";
 import { addressee } from "./reach.ts";
@@ -25,13 +25,13 @@ export async function tell(loop: Loop, text: string): Promise<void> {
   const { display, driver } = loop;
   if (!text) throw new Refusal("/loop-tell takes the text of a message.");
   if (text.length > LONGEST_GOAL) throw new Refusal("The message is over 100,000 characters.");
-  if (driver.on) return own(loop, Messages).add(text);
+  if (driver.on) return service(loop, Messages).add(text);
   const { elsewhere } = addressee(loop, "/loop-tell <text>");
   if (!elsewhere) throw new Refusal("No loop is running on this session, so nothing was sent.");
   if (elsewhere.stands === "preparing") throw new Refusal("--prepare takes no message, so nothing was sent.");
   await post(elsewhere, { text });
   const taken = `The loop in process ${elsewhere.owner.pid} has your message.`;
-  display.say(joined(" ", taken, asksToStop(text) && MESSAGE_HINT));
+  display.say(joinTruthy(" ", taken, asksToStop(text) && MESSAGE_HINT));
 }
 
 /** A short message that asks for an end. "Stop using tabs" does not. */
@@ -53,9 +53,9 @@ export class Messages extends LoopPart {
 
   /** Pi refuses a message while it compacts between two runs. */
   deliver(): void {
-    const { pi, ctx, driver, watch } = this.loop;
+    const { pi, ctx, driver, tracker } = this.loop;
     const message = this.told.find(({ sent }) => !sent);
-    if (!message || !driver.on || !(ctx.isIdle() || watch.run.started)) return;
+    if (!message || !driver.on || !(ctx.isIdle() || tracker.run.started)) return;
     message.sent = true;
     logLine(this.loop, `Told: ${oneLine(message.text)}`);
     driver.userSpoke();
@@ -77,13 +77,13 @@ export class Messages extends LoopPart {
 
   /** Gives up those that the model has not had, and quotes them. */
   undelivered(): string {
-    return joined("\n", ...this.told.splice(0).map(({ text }) => `Not delivered to the model: ${text}`));
+    return joinTruthy("\n", ...this.told.splice(0).map(({ text }) => `Not delivered to the model: ${text}`));
   }
 }
 
 export function hookMessages(loop: Loop): void {
   const { pi, display, driver } = loop;
-  const messages = own(loop, Messages);
+  const messages = service(loop, Messages);
   pi.on("message_end", ({ message }) => messages.passed(message));
   pi.on("input", ({ source }) => {
     const { pid } = (source !== "extension" && !driver.on && addressElsewhere(loop)?.owner) || {};

@@ -6,15 +6,21 @@ import {
   entriesIn,
   foldAll,
   isDisposed,
-  joined,
+  joinTruthy,
   type Log,
   Loop,
   oneLine,
   Refusal,
-  type Standing,
 } from "../../index.ts";
-import { shellWord, SUBJECT } from "../text.ts";
-import { addressElsewhere, isRunning, loopsMeantInstead, otherLoops, standingOf } from "./addresses.ts";
+import { shellWord, SUBJECT } from "../util/text.ts";
+import {
+  addressElsewhere,
+  isRunning,
+  loopsMeantInstead,
+  otherLoops,
+  type Standing,
+  standingOf,
+} from "./addresses.ts";
 
 /** The loop that a command is for, and the other process that runs it, if one does. */
 interface Addressee {
@@ -71,7 +77,7 @@ export function nameOthers(loop: Loop, stop?: string): boolean {
 }
 
 /** In a project that has never had a loop, a stop was meant for one that runs elsewhere, and must not pass for a success. */
-export function refuseMisdirected(loop: Loop, command: string): void {
+export function refuseStopInWrongFolder(loop: Loop, command: string): void {
   const meant = loopsMeantInstead(loop.ctx);
   if (meant.length === 0) return;
   throw new Refusal(
@@ -97,14 +103,14 @@ export function describeLoops(loop: Loop, addresses: Address[], command: string)
     const how =
       address.lone && isRunning(address)
         ? "  It runs from index.ts alone, so type the command in that Pi."
-        : joined(" ", "  pi -p", session, shellWord(command));
+        : joinTruthy(" ", "  pi -p", session, shellWord(command));
     const where = cwd !== loop.ctx.cwd && `in ${cwd}`;
-    const lead = joined(
+    const lead = joinTruthy(
       " ",
       state.goal ? `"${oneLine(state.goal, SUBJECT)}"` : "An unsaved loop",
-      `(${joined(", ", stands, where)})`,
+      `(${joinTruthy(", ", stands, where)})`,
     );
     return [lead, session || address.lone ? how : `  In its folder: ${how.trim()}`];
   });
-  return joined("\n", ...lines);
+  return joinTruthy("\n", ...lines);
 }

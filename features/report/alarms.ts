@@ -1,10 +1,19 @@
 // Calls the user once for each episode that only they can end.
-import { BACKOFF, Failure, IDLE_ROUNDS, joined, Loop, LoopPart, oneLine, type State } from "../../index.ts";
-import { OpenSteps } from "../hangs.ts";
-import { own } from "../own.ts";
+import {
+  BACKOFF,
+  Failure,
+  IDLE_ROUNDS,
+  joinTruthy,
+  Loop,
+  LoopPart,
+  oneLine,
+  type State,
+} from "../../index.ts";
+import { HangDetector } from "../limits/hangs.ts";
 import { PLATEAU } from "../rounds/progress.ts";
-import { clockTime } from "../text.ts";
-import { callUser } from "./notices.ts";
+import { callUser } from "../runtime/notices.ts";
+import { service } from "../util/service.ts";
+import { clockTime } from "../util/text.ts";
 
 const OPEN_DIALOG_MS = 30_000;
 const LONG_OUTAGE_SECONDS = 300;
@@ -25,9 +34,9 @@ class Alarms extends LoopPart {
   }
 
   private ofDialog(now: number): void {
-    const { dialog } = own(this.loop, OpenSteps);
+    const { dialog } = service(this.loop, HangDetector);
     if (!this.loop.display.isNews("dialog", dialog && now - dialog.since >= OPEN_DIALOG_MS && dialog)) return;
-    const text = joined(
+    const text = joinTruthy(
       ": ",
       "The loop is waiting for your answer to a dialog",
       oneLine(dialog?.title ?? ""),
@@ -81,6 +90,6 @@ class Alarms extends LoopPart {
 
 export function hookAlarms(loop: Loop): void {
   loop.events.on("shown", () => {
-    if (loop.driver.on) own(loop, Alarms).ring(Date.now());
+    if (loop.driver.on) service(loop, Alarms).ring(Date.now());
   });
 }

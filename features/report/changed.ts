@@ -4,50 +4,55 @@ import { Type } from "typebox";
 import {
   Count,
   defined,
+  field,
   Flag,
   isFile,
   isOver,
-  joined,
+  joinTruthy,
   Loop,
+  type MaybeText,
   oneLine,
   orNull,
-  type Part,
   type State,
   Text,
 } from "../../index.ts";
-import { checkpoints, hasEnd } from "../command/options.ts";
-import { isProgress } from "../files.ts";
 import { fieldsOf, fromBytes, toBytes } from "../git/entries.ts";
 import { runGit } from "../git/repository.ts";
 import { changedSinceStart, forgetStart, markAtStart, storeStart } from "../git/since-start.ts";
 import { type ChangedFile, gitStatus } from "../git/stamps.ts";
 import { chainOf } from "../git/state.ts";
 import { WorkingTree } from "../git/working-tree.ts";
-import { own } from "../own.ts";
+import { endsWhenMet, takesCheckpoints } from "../options/table.ts";
 import type { Patch } from "../rounds/state.ts";
-import type { Task } from "../tasks.ts";
-import { shellWord } from "../text.ts";
+import type { Task } from "../runtime/tasks.ts";
+import { isProgress } from "../util/files.ts";
+import { service } from "../util/service.ts";
+import { shellWord } from "../util/text.ts";
 import { CheckFiles } from "../verify/check-files.ts";
 
 const NAMED_FILES = 12;
 
+const Changed = Type.Object({
+  count: Type.Optional(Count),
+  names: Type.Array(Text),
+  shownBy: Type.Optional(Text),
+});
+
 export const CHANGED_FIELDS = {
-  stamped: Flag, // The files have been noted as they were at the start.
-  /** As the loop ends: how many files have changed, the first names, and a shell command that shows the work. */
-  changed: orNull(
-    Type.Object({ count: Type.Optional(Count), names: Type.Array(Text), shownBy: Type.Optional(Text) }),
-  ),
+  stamped: field(Flag, "start"), // The files have been noted as they were at the start.
+  /** For the ending: how many files have changed, the first names, and a shell command that shows the work. */
+  changed: field(orNull(Changed), "try", "command"),
 };
 
 declare module "../../index.ts" {
-  interface State extends Fields<typeof CHANGED_FIELDS> {}
+  interface State extends StateOf<typeof CHANGED_FIELDS> {}
 }
 
 async function noteStart(loop: Loop, { options, iteration, base }: State): Promise<void> {
   forgetStart(loop.ctx);
   // A loop that another copy began is past its start. With checkpoints, only the doubts need this.
-  if (iteration > base || (checkpoints(options) && !hasEnd(options))) return;
-  const mark = await own(loop, WorkingTree).mark();
+  if (iteration > base || (takesCheckpoints(options) && !endsWhenMet(options))) return;
+  const mark = await service(loop, WorkingTree).mark();
   if (mark) storeStart(loop.ctx, mark);
 }
 
@@ -66,7 +71,7 @@ async function changedInChain({ ctx }: Loop, state: State): Promise<string[] | u
 function workCommand(files: ChangedFile[], since: string, head: string): string {
   const diff = since && (files.length === 0 || files.some(({ untracked }) => !untracked));
   const names = !since || files.some(({ untracked }) => untracked);
-  return joined(
+  return joinTruthy(
     " && ",
     diff && `git diff ${since === head ? "HEAD" : since.slice(0, 10)}`,
     names && "git status --short -uall",
@@ -78,7 +83,7 @@ async function doubtedCommand(
   loop: Loop,
   { tampered, defining, headAtGoal }: State,
   inGit: boolean,
-): Promise<Part> {
+): Promise<MaybeText> {
   const paths = Object.keys(tampered).slice(0, NAMED_FILES);
   const listing = (...args: string[]): Promise<string[]> =>
     runGit([...args, "--", ...paths], loop.ctx).then(fieldsOf, () => []);
@@ -91,7 +96,7 @@ async function doubtedCommand(
     (each) => !then.includes(toBytes(each)) || (isThere(each) && !now.includes(toBytes(each))),
   );
   if (!path) return `git diff ${headAtGoal.slice(0, 10)} -- ${paths.map(shellWord).join(" ")}`;
-  const original = own(loop, CheckFiles).originals.find(defining[path]);
+  const original = service(loop, CheckFiles).originals.find(defining[path]);
   const current = isThere(path) ? shellWord(path) : "/dev/null";
   return original && `${inGit ? "git diff --no-index" : "diff -u"} ${shellWord(original)} ${current}`;
 }
@@ -99,7 +104,7 @@ async function doubtedCommand(
 async function listChanged(loop: Loop, state: State): Promise<Patch> {
   const { ctx } = loop;
   const [files, status] = [await changedSinceStart(ctx), await gitStatus(ctx)];
-  const fromStart = state.firstCommit && (!files || checkpoints(state.options));
+  const fromStart = state.firstCommit && (!files || takesCheckpoints(state.options));
   const paths = fromStart ? await changedInChain(loop, state) : files?.map(({ path }) => path);
   const since = (state.endsInDoubt && state.headAtGoal) || (markAtStart(ctx)?.head ?? "");
   const doubted =
@@ -144,7 +149,7 @@ export const CHANGED_TASKS = {
   },
 } satisfies Record<string, Task>;
 
-export function changedLine({ changed }: State, cwd: string): Part {
+export function changedLine({ changed }: State, cwd: string): MaybeText {
   if (changed?.count === undefined) return undefined;
   const { count, names } = changed;
   if (count === 0) {
@@ -152,5 +157,5 @@ export function changedLine({ changed }: State, cwd: string): Part {
     return `No file has changed in ${basename(cwd)}/, leaving aside ${unseen}.`;
   }
   const more = count - names.length;
-  return `Changed: ${joined(", ", ...names.map((name) => oneLine(name)), more > 0 && `and ${more} more`)}`;
+  return `Changed: ${joinTruthy(", ", ...names.map((name) => oneLine(name)), more > 0 && `and ${more} more`)}`;
 }

@@ -4,31 +4,31 @@ import {
   defined,
   type End,
   type Ending,
-  joined,
+  joinTruthy,
   type Log,
   Loop,
+  type MaybeText,
   oneLine,
-  type Part,
   type State,
   troubleOf,
 } from "../../index.ts";
-import { hasEnd } from "../command/options.ts";
-import { ENDINGS, exitCode, reasonFor } from "../endings.ts";
 import { chainOf } from "../git/state.ts";
 import { gitEnding, usersEditsLine } from "../git/words.ts";
-import { Headless } from "../headless.ts";
-import { answeredRounds, usedSoFar } from "../limits.ts";
-import { own } from "../own.ts";
+import { ENDINGS, exitCode, reasonFor } from "../limits/endings.ts";
+import { answeredRounds, usedSoFar } from "../limits/limits.ts";
+import { endsWhenMet } from "../options/table.ts";
 import { Messages } from "../remote/messages.ts";
 import type { Totals } from "../rounds/ledger.ts";
-import { earlierBlocks, remarksText } from "../rounds/remarks.ts";
-import { Tasks } from "../tasks.ts";
-import { shellWord } from "../text.ts";
+import { earlierBlocks, notesText } from "../rounds/notes.ts";
+import { Headless } from "../runtime/headless.ts";
+import { announce, fits, notifyUser, type Screen, screenNow, withSummary } from "../runtime/notices.ts";
+import { Tasks } from "../runtime/tasks.ts";
+import { service } from "../util/service.ts";
+import { shellWord } from "../util/text.ts";
 import { remainingDoubts } from "../verify/doubts.ts";
 import { checkEnding, scoreTotals } from "../verify/report.ts";
 import { currentResult } from "../verify/state.ts";
 import { changedLine } from "./changed.ts";
-import { announce, fits, notifyUser, type Screen, screenNow, withGist } from "./notices.ts";
 import { roundsTable } from "./table.ts";
 
 const RESULT_ENTRY = "pi-loop-result";
@@ -37,20 +37,20 @@ const SHORT_ENDING = 14;
 
 export function reportEnding(loop: Loop, { ending, state, detail }: End): void {
   const { store, ctx } = loop;
-  const details: Partial<Record<Ending, Part>> = {
+  const details: Partial<Record<Ending, MaybeText>> = {
     unreachable: state.failure?.text,
     storage: troubleOf(loop),
   };
-  const more = joined(
+  const more = joinTruthy(
     "\n",
     details[ending],
-    own(loop, Tasks).fault?.text,
-    own(loop, Messages).undelivered(),
+    service(loop, Tasks).fault?.text,
+    service(loop, Messages).undelivered(),
     detail,
   );
   if (ending !== "paused") store.append(RESULT_ENTRY, resultOf(state, ending, store.log, Date.now()));
   const code = exitCode(ending, state.options);
-  own(loop, Headless).loopEnded(code);
+  service(loop, Headless).loopEnded(code);
   const text = endingReport(ctx, { ending, state, detail: more }, store.log, screenNow());
   const level = store.fault || code !== 0 ? "warning" : "info";
   announce(loop, text, level, { ending: ending !== "paused" });
@@ -71,7 +71,7 @@ function resultOf(state: State, ending: Ending, { totals }: Log, now: number): o
     bestRound: best?.round,
     formerBest: state.formerBest?.score,
     doubts: remainingDoubts(state),
-    notes: totals.remarks,
+    notes: totals.notes,
     needs: state.needs || undefined,
     blocks: totals.blocks,
     checkpoint: firstCommit ? chainOf(state) : undefined,
@@ -79,7 +79,7 @@ function resultOf(state: State, ending: Ending, { totals }: Log, now: number): o
 }
 
 /** An ending that leaves the loop to be resumed says how by itself. */
-function nextCommand({ hasUI }: Pi.ExtensionContext, state: State, ending: Ending): Part {
+function nextCommand({ hasUI }: Pi.ExtensionContext, state: State, ending: Ending): MaybeText {
   const { changed, firstCommit, needs, options, met } = state;
   const typed = (command: string): string => (hasUI ? command : `pi -p --continue ${shellWord(command)}`);
   if (ENDINGS[ending].leaves) return undefined;
@@ -87,18 +87,18 @@ function nextCommand({ hasUI }: Pi.ExtensionContext, state: State, ending: Endin
   if (ending === "doubts") return read || `Next, to see the rounds: ${typed("/loop status")}`;
   if (firstCommit && changed?.count !== 0)
     return `Next, to make a branch of the work: ${typed("/loop-branch")}`;
-  const open = !met && (needs || hasEnd(options) || !changed?.count);
+  const open = !met && (needs || endsWhenMet(options) || !changed?.count);
   if (open) return `Next, to go on: ${typed("/loop")}`;
   if (changed?.count && read) return read;
   return `Next, to see the rounds: ${typed("/loop status")}`;
 }
 
-function unfinishedLine({ row, base }: State): Part {
+function unfinishedLine({ row, base }: State): MaybeText {
   if (!row?.unfinished || row.round <= base) return undefined;
   return `Round ${row.round} was cut short, so its work is unfinished${row.fate === "back" ? " and was taken back" : ""}.`;
 }
 
-function putBackLine({ rows, answersPutBack }: Totals): Part {
+function putBackLine({ rows, answersPutBack }: Totals): MaybeText {
   const names = [...rows.flatMap(({ putBack }) => putBack ?? []), ...answersPutBack].flatMap((list) =>
     list.split(", "),
   );
@@ -121,26 +121,26 @@ function endingReport(
       ? "The loop is paused. /loop goes on."
       : `The loop is off: ${reasonFor(ending, state.options)}.`;
   const used = usedSoFar(state, totals);
-  const head = joined(
+  const head = joinTruthy(
     "\n",
     why,
     detail,
-    state.row && joined("; ", used, scoreTotals(state)),
+    state.row && joinTruthy("; ", used, scoreTotals(state)),
     changedLine(state, ctx.cwd),
     unfinishedLine(state),
     putBackLine(totals),
-    remarksText(totals.remarks),
+    notesText(totals.notes),
     ...checkEnding(state, ending),
     usersEditsLine(state),
     ...gitEnding(state),
     earlierBlocks(state, totals),
     state.needs && `The model is blocked: ${state.needs}`,
   );
-  const whole = joined("\n\n", head, roundsTable(state, totals.rows, screen.width), next);
+  const whole = joinTruthy("\n\n", head, roundsTable(state, totals.rows, screen.width), next);
   const height = totals.rows.length <= 2 ? Math.min(SHORT_ENDING, screen.height) : screen.height;
   if (fits(whole, { ...screen, height })) return whole;
-  const short = joined("\n", head, next);
+  const short = joinTruthy("\n", head, next);
   return fits(short, screen)
     ? short
-    : joined("\n", withGist(head, `${why} ${used}.`, { ...screen, height: 0 }), next);
+    : joinTruthy("\n", withSummary(head, `${why} ${used}.`, { ...screen, height: 0 }), next);
 }

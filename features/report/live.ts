@@ -3,7 +3,7 @@ import {
   banner,
   clip,
   countdown,
-  joined,
+  joinTruthy,
   Loop,
   plural,
   type Start,
@@ -12,20 +12,20 @@ import {
   type Tools,
   WAITING,
 } from "../../index.ts";
-import { echoOptions } from "../command/options.ts";
-import { OpenSteps } from "../hangs.ts";
-import { dollars, limitNotice, usedSoFar } from "../limits.ts";
-import { own } from "../own.ts";
-import { pacedRest } from "../pace.ts";
-import { NOTES } from "../rounds/notes.ts";
+import { HangDetector } from "../limits/hangs.ts";
+import { dollars, limitNotice, usedSoFar } from "../limits/limits.ts";
+import { echoOptions } from "../options/table.ts";
+import { HINTS } from "../policy/hints.ts";
+import { pacedWait } from "../policy/pace.ts";
+import { resultsOf } from "../rounds/results.ts";
 import { isPaused, type Row } from "../rounds/state.ts";
 import { type Call, describeCall } from "../rounds/work.ts";
-import { Tasks } from "../tasks.ts";
-import { roughly } from "../text.ts";
+import { Tasks } from "../runtime/tasks.ts";
+import { service } from "../util/service.ts";
+import { roughly } from "../util/text.ts";
 import { isChallenged } from "../verify/doubts.ts";
 import { isTimedOut } from "../verify/state.ts";
 import { isWatching } from "../verify/watch.ts";
-import { resultsOf } from "./results.ts";
 import { SHORTEST_REPORT } from "./table.ts";
 
 const LOG_LINE = 120;
@@ -35,22 +35,22 @@ export function startNotice({ store }: Loop, how: Start): string {
   const { state } = store;
   const { totals } = store.log;
   const options = echoOptions(state.options);
-  return joined(
+  return joinTruthy(
     "\n",
     banner(state, how, `with ${usedSoFar(state, totals, " and ")} so far`),
     options && `Options: ${options}`,
-    limitNotice(state, { now: Date.now(), cost: totals.cost }),
+    limitNotice(state, { now: Date.now(), totals }),
   );
 }
 
 /** A limit that was set below the rounds already run is no round's number. */
 function roundTag({ iteration, base, options: { max } }: State): string {
-  return joined("/", `∞ loop #${iteration}`, max && iteration <= base + max && `${base + max}`);
+  return joinTruthy("/", `∞ loop #${iteration}`, max && iteration <= base + max && `${base + max}`);
 }
 
 export function fullStatusLine(state: State, tools: Tools, cost: number, doing?: string): string {
   const { options, check } = state;
-  return joined(
+  return joinTruthy(
     " · ",
     statusLine(state, tools, doing, roundTag(state)),
     ...(check ? resultsOf({ ...check, timedOut: isTimedOut(check) }) : []),
@@ -60,18 +60,18 @@ export function fullStatusLine(state: State, tools: Tools, cost: number, doing?:
 }
 
 export function statusNow(loop: Loop, doing?: string): string | undefined {
-  const { store, driver, watch } = loop;
+  const { store, driver, tracker } = loop;
   const { state, log } = store;
   if (!driver.on)
     return driver.mode.is === "off" && isPaused(state) ? `∞ loop #${state.iteration} paused` : undefined;
-  const held = doing === WAITING || own(loop, OpenSteps).dialog || own(loop, Tasks).fault;
-  const activity = held ? WAITING : joined(" ", isWatching(state) && "watching", doing);
-  return fullStatusLine(state, watch.tools, log.totals.cost, activity || undefined);
+  const held = doing === WAITING || service(loop, HangDetector).dialog || service(loop, Tasks).fault;
+  const activity = held ? WAITING : joinTruthy(" ", isWatching(state) && "watching", doing);
+  return fullStatusLine(state, tracker.tools, log.totals.cost, activity || undefined);
 }
 
 /** A headless round's line. */
 function roundLine(state: State, row: Row, tools: Tools, cost: number): string {
-  const figures = joined(
+  const figures = joinTruthy(
     " · ",
     roundTag(state),
     row.files === undefined && plural(tools.count, "tool"),
@@ -80,12 +80,12 @@ function roundLine(state: State, row: Row, tools: Tools, cost: number): string {
     `took ${roughly(row.seconds)}, ${dollars(state.options["max-cost"] ? cost : row.cost, state.options)}`,
   );
   const left = Math.max(2 * SHORTEST_REPORT, LOG_LINE - figures.length - 3);
-  return joined(" · ", figures, clip(row.report, left));
+  return joinTruthy(" · ", figures, clip(row.report, left));
 }
 
 /** A line for each round, each error, each change of a watched check, and each minute of a round. */
 export function hookLog(loop: Loop): void {
-  const { pi, ctx, store, display, driver, watch, events } = loop;
+  const { pi, ctx, store, display, driver, tracker, events } = loop;
   if (ctx.hasUI) return;
   let latestCall = "";
   let sentAt = 0;
@@ -95,13 +95,13 @@ export function hookLog(loop: Loop): void {
   events.on("judged", () => {
     const { state, log } = store;
     sentAt = 0;
-    if (state.row) display.say(roundLine(state, state.row, watch.tools, log.totals.cost));
+    if (state.row) display.say(roundLine(state, state.row, tracker.tools, log.totals.cost));
   });
   events.on("failed", ({ text }) => {
-    const rest = pacedRest(store.state, NOTES);
+    const rest = pacedWait(store.state, HINTS);
     const line = fullStatusLine(
       store.state,
-      watch.tools,
+      tracker.tools,
       store.log.totals.cost,
       rest ? countdown(rest) : undefined,
     );

@@ -1,28 +1,28 @@
 // /loop status.
 import * as Tui from "@earendil-works/pi-tui";
 import {
-  joined,
+  joinTruthy,
   type Log,
   Loop,
+  type MaybeText,
   oneLine,
-  type Part,
   plural,
   RESUME,
   UNIT_SECONDS,
   UNREADABLE,
 } from "../../index.ts";
-import { countsFiles, echoOptions } from "../command/options.ts";
-import { ENDINGS, reasonFor } from "../endings.ts";
 import { gitCommands } from "../git/words.ts";
-import { costSoFar, usedSoFar } from "../limits.ts";
+import { ENDINGS, reasonFor } from "../limits/endings.ts";
+import { costSoFar, usedSoFar } from "../limits/limits.ts";
+import { countsFiles, echoOptions } from "../options/table.ts";
 import { standingOf } from "../remote/addresses.ts";
 import { addressee } from "../remote/reach.ts";
-import { earlierBlocks, remarksText } from "../rounds/remarks.ts";
+import { earlierBlocks, notesText } from "../rounds/notes.ts";
 import { isPaused } from "../rounds/state.ts";
-import { clockTime, roughly } from "../text.ts";
+import { type Screen, screenNow, withSummary } from "../runtime/notices.ts";
+import { clockTime, roughly } from "../util/text.ts";
 import { checkFacts } from "../verify/report.ts";
 import { isWatching } from "../verify/watch.ts";
-import { type Screen, screenNow, withGist } from "./notices.ts";
 import { roundsTable } from "./table.ts";
 
 /** Who drives the stored loop: this process, another one, or none. */
@@ -47,12 +47,12 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
   const hourly =
     seconds >= UNIT_SECONDS.h && `${((productive * UNIT_SECONDS.h) / seconds).toFixed(1)} an hour`;
 
-  const facts: Record<string, Part> = {
+  const facts: Record<string, MaybeText> = {
     Loop: phaseText(log, runner),
     Goal: oneLine(state.goal),
     Options: echoOptions(options) || "none",
     Rounds: `${state.iteration - state.base} since turned on, ${state.iteration} in this session`,
-    Productive: (productive || countsFiles(options)) && joined(", ", plural(productive, "round"), hourly),
+    Productive: (productive || countsFiles(options)) && joinTruthy(", ", plural(productive, "round"), hourly),
     Started: startedAt && clockTime(startedAt, now),
     [state.phase === "off" && !isPaused(state) ? "Ended" : "Last active"]:
       !runner && until && clockTime(until, now),
@@ -61,7 +61,7 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
     Errors: `${totals.errors}`,
     ...checkFacts(state, totals),
     "Best commit": state.bestCommit.slice(0, 10),
-    Interventions: joined(", ", ...interventions) || "none",
+    Interventions: joinTruthy(", ", ...interventions) || "none",
     "Blocked by": state.needs,
     "Last stop": state.stopped && ENDINGS[state.stopped] && reasonFor(state.stopped, options),
   };
@@ -70,18 +70,18 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
       ? Tui.wrapTextWithAnsi(value, screen.width - 15).map((part, i) => (i ? "" : name).padEnd(15) + part)
       : [],
   );
-  const text = joined(
+  const text = joinTruthy(
     "\n\n",
     lines.join("\n"),
     roundsTable(state, log.rows, screen.width, now),
     gitCommands(state),
-    remarksText(totals.remarks),
+    notesText(totals.notes),
     earlierBlocks(state, totals),
   );
   const reason = !runner && state.phase === "off" && !isPaused(state) && facts["Last stop"];
-  return withGist(
+  return withSummary(
     text,
-    `The loop is ${joined(": ", facts.Loop, reason)}. ${usedSoFar(state, totals)}.`,
+    `The loop is ${joinTruthy(": ", facts.Loop, reason)}. ${usedSoFar(state, totals)}.`,
     screen,
   );
 }
@@ -93,5 +93,5 @@ function phaseText({ state, damaged }: Log, runner: Runner): string {
   if (state.phase === "off") return isPaused(state) ? "paused" : "off";
   if (!runner && state.phase === "stopping") return standingOf(state);
   if (!runner) return `interrupted: no Pi is working on it. ${RESUME}`;
-  return joined(", ", state.phase, isWatching(state) && "watching");
+  return joinTruthy(", ", state.phase, isWatching(state) && "watching");
 }

@@ -1,10 +1,10 @@
 // The table of rounds.
 import { stripVTControlCharacters } from "node:util";
 import * as Tui from "@earendil-works/pi-tui";
-import { joined, plural, type State } from "../../index.ts";
+import { joinTruthy, plural, type State } from "../../index.ts";
+import { mark } from "../rounds/results.ts";
 import { FATES, type Row } from "../rounds/state.ts";
-import { clockTime, roughly } from "../text.ts";
-import { mark } from "./results.ts";
+import { clockTime, roughly } from "../util/text.ts";
 
 const ROUNDS_IN_TABLE = 10;
 /** Characters that a report needs to be worth showing. */
@@ -33,7 +33,8 @@ export function roundsTable({ base, baseline }: State, rows: Row[], width: numbe
     At: ({ at }) => (now && at ? clockTime(at, now) : undefined),
     Time: ({ seconds }) => seconds !== undefined && roughly(seconds),
     Cost: ({ cost }) => cost !== undefined && `$${cost.toFixed(2)}`,
-    Check: ({ passed, timedOut }) => passed !== undefined && joined(" ", mark(passed), timedOut && "timeout"),
+    Check: ({ passed, timedOut }) =>
+      passed !== undefined && joinTruthy(" ", mark(passed), timedOut && "timeout"),
     Score: ({ score, best }) => score !== undefined && `${Number(score.toPrecision(7))}${best ? "*" : ""}`,
     Fate: ({ fate }) => fate && FATES[fate],
     Files: ({ files }) => files,
@@ -48,11 +49,11 @@ export function roundsTable({ base, baseline }: State, rows: Row[], width: numbe
   );
   const left = rows.length - ROUNDS_IN_TABLE;
   const starred = cells.some((text) => text.includes("*"));
-  const legend = joined("; ", starred && "* a new best", left > 0 && `${left} more not shown`);
+  const legend = joinTruthy("; ", starred && "* a new best", left > 0 && `${left} more not shown`);
   const deletions = rows
     .filter(({ deleted }) => deleted)
     .map(({ round, deleted }) => `Round ${round} deleted ${deleted}`);
   const older = deletions.length - ROUNDS_IN_TABLE;
   const more = older > 0 && `${plural(older, "earlier round")} deleted files too`;
-  return joined("\n", ...fitted, legend, more, ...deletions.slice(-ROUNDS_IN_TABLE));
+  return joinTruthy("\n", ...fitted, legend, more, ...deletions.slice(-ROUNDS_IN_TABLE));
 }

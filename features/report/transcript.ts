@@ -2,9 +2,9 @@
 import { stripVTControlCharacters } from "node:util";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import * as Tui from "@earendil-works/pi-tui";
-import { joined, oneLine, type State, STATE_ENTRY } from "../../index.ts";
+import { joinTruthy, oneLine, type State, STATE_ENTRY } from "../../index.ts";
+import { STORED } from "../policy/stored.ts";
 import { FATES } from "../rounds/state.ts";
-import { STORED } from "../stored.ts";
 import { checkStatus } from "../verify/report.ts";
 
 export function drawResults(pi: Pi.ExtensionAPI): void {
@@ -25,6 +25,6 @@ function transcriptLine(entry: Partial<State>): [string, string] | undefined {
   if (!check || checked?.pending) return undefined;
   const { again, change, fate } = checked ?? {};
   const delta = change ? `(${change > 0 ? "+" : ""}${change})` : "";
-  const score = !again && check.score !== undefined && joined(" ", `score ${check.score}`, delta);
-  return [joined(" · ", `check ${checkStatus(check)}`, score, fate && FATES[fate]), output];
+  const score = !again && check.score !== undefined && joinTruthy(" ", `score ${check.score}`, delta);
+  return [joinTruthy(" · ", `check ${checkStatus(check)}`, score, fate && FATES[fate]), output];
 }

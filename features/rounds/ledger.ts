@@ -1,13 +1,14 @@
 // What the package keeps count of as it reads a session: rounds, cost, and the user's messages.
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { emptyLog, type Format, isHandover, type Log, type Message, type State } from "../../index.ts";
-import { ESTIMATE } from "../cost.ts";
-import { NOTICE_ENTRY } from "../report/notices.ts";
-import { type Remark, remarksIn } from "./remarks.ts";
+import { type Format, isHandover, type Log, type Message, type State } from "../../index.ts";
+import { type Note, notesIn } from "./notes.ts";
 import type { Row } from "./state.ts";
 import { costOf, typedByUser } from "./work.ts";
 
+/** The kind of usage that holds an estimated cost, and the type of entry that holds a notice. */
+export const ESTIMATE = "pi-loop-estimate";
+export const NOTICE_ENTRY = "pi-loop-notice";
 const KEPT_MESSAGES = 30;
 
 /** Since the loop was last turned on. */
@@ -19,8 +20,8 @@ export interface Totals {
   handovers: number;
   endedAt: number; // When it ended, or was last seen at work.
   rows: Row[];
-  remarks: Remark[]; // Each once.
-  blocks: Remark[]; // What the model has said that it is blocked by, each once.
+  notes: Note[]; // Each once.
+  blocks: Note[]; // What the model has said that it is blocked by, each once.
   answersPutBack: string[]; // The protected paths that were put back after each answer.
   scores: number[]; // A figure for each measurement, if a feature makes any.
 }
@@ -51,16 +52,15 @@ function noTotals(): Totals {
     handovers: 0,
     endedAt: 0,
     rows: [],
-    remarks: [],
+    notes: [],
     blocks: [],
     answersPutBack: [],
     scores: [],
   };
 }
 
-export function emptyLedger(format: Format): Log {
+export function emptyLedger(format: Format): Partial<Log> {
   return {
-    ...emptyLog(format),
     earlier: format.initial,
     said: [],
     rows: [],
@@ -120,8 +120,7 @@ function foldTotals({ totals, state }: Log, entry: Pi.SessionEntry): void {
   // The last line of a reply that broke off may be only a beginning.
   const whole = stopReason !== "error" && stopReason !== "aborted";
   const reply = Ai.contentText(content);
-  for (const text of remarksIn(whole ? reply : reply.slice(0, reply.lastIndexOf("\n") + 1))) {
-    if (!totals.remarks.some((remark) => remark.text === text))
-      totals.remarks.push({ round: state.iteration, text });
+  for (const text of notesIn(whole ? reply : reply.slice(0, reply.lastIndexOf("\n") + 1))) {
+    if (!totals.notes.some((note) => note.text === text)) totals.notes.push({ round: state.iteration, text });
   }
 }

@@ -1,18 +1,62 @@
-// All notes to the model, in the order in which an instruction has them.
-import { type Note, type NoteRow, PLAIN_NOTES } from "../../index.ts";
-import { GIT_NOTES } from "../git/words.ts";
-import { HANG_NOTES } from "../hangs.ts";
-import { IDLE_NOTES } from "../pace.ts";
-import { FILE_NOTES } from "../specification.ts";
-import { UNSTICK_NOTES } from "../unstick/ladder.ts";
-import { VERIFY_NOTES } from "../verify/instruction.ts";
+// LOOP_NOTE: what the model wants the user to see. The code calls it a remark, as a note goes to the model.
+import { clip, joinTruthy, type MaybeText, oneLine, type State } from "../../index.ts";
+import { LONGEST_REPORT } from "../util/text.ts";
+import { proseLines } from "./replies.ts";
 
-export const NOTES: Record<Note, NoteRow> = {
-  ...HANG_NOTES,
-  ...PLAIN_NOTES,
-  ...IDLE_NOTES,
-  ...FILE_NOTES,
-  ...VERIFY_NOTES,
-  ...GIT_NOTES,
-  ...UNSTICK_NOTES,
-};
+export const ASK_FOR_NOTES =
+  "Start a line with LOOP_NOTE: for an assumption, finding or question that the user must see.";
+const NOTE =
+  /^\s*(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_`]{0,3}LOOP_NOTE(?!_?[^\W_])[*_`]{0,3}[\s:—–-]*(?:[*_`]{1,3}(?!\S))?(.*)/;
+
+export interface Note {
+  round: number;
+  text: string;
+}
+
+const LIST_ITEM = /^(\s*)(?:[-*+•]|\d+[.)]) /;
+/** Of more blocks than twice this, the ending names the first and the last. */
+const NAMED_BLOCKS = 5;
+
+/** The list that belongs to a line: it follows a colon or comes directly after it, and is no further part of the line's own list. */
+function listBelow(lines: string[], at: number, reply: string): string[] {
+  const [lead = "", first = ""] = [lines[at], lines[at + 1]];
+  const isIntroduced =
+    /[:：][\s*_`]*$/.test(lead) || ["\n", "\r\n"].some((end) => reply.includes(lead + end + first));
+  const depth = LIST_ITEM.exec(lead)?.[1]?.length ?? -1;
+  const belongs = (line: string): boolean => !line.includes("LOOP_") && line.search(/\S/) > depth;
+  const list: string[] = [];
+  for (let i = at + 1; isIntroduced && belongs(lines[i] ?? ""); i++) {
+    const line = lines[i] ?? "";
+    if (!LIST_ITEM.test(line) && !(list.length > 0 && /^\s/.test(line))) break;
+    list.push(oneLine(line, LONGEST_REPORT));
+  }
+  return list;
+}
+
+/** A marker with nothing after it introduces the next line. */
+export function notesIn(reply: string): string[] {
+  const lines = reply.includes("LOOP_NOTE") ? proseLines(reply) : [];
+  return lines.flatMap((line, i) => {
+    const text = NOTE.exec(line)?.[1]?.trim();
+    if (text === undefined) return [];
+    const [list, below = ""] = [listBelow(lines, i, reply), lines[i + 1]];
+    const lead = oneLine(text || (list.length > 0 || below.includes("LOOP_") ? "" : below), LONGEST_REPORT);
+    return clip(joinTruthy("\n", lead, ...list), LONGEST_REPORT) || [];
+  });
+}
+
+export function noteLines(notes: Note[]): string[] {
+  return notes.map(({ round, text }) => `- Round ${round}: ${text.replaceAll("\n", "\n  ")}`);
+}
+
+export function notesText(notes: Note[]): MaybeText {
+  return notes.length > 0 && joinTruthy("\n", "The model's notes:", ...noteLines(notes));
+}
+
+/** The blocks that the model has reported and then left, by turning to other work. */
+export function earlierBlocks({ needs }: State, { blocks }: { blocks: Note[] }): MaybeText {
+  const lines = noteLines(blocks.filter(({ text }) => text !== needs));
+  const between = lines.length - 2 * NAMED_BLOCKS;
+  if (between > 1) lines.splice(NAMED_BLOCKS, between, `- ${between} more, which the result has`);
+  return lines.length > 0 && joinTruthy("\n", "Earlier, the model was blocked by:", ...lines);
+}

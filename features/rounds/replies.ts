@@ -1,6 +1,6 @@
 // Reads a reply's own words: its markers, and the line that says what was done.
 import { clip, LINE, LONGEST_GOAL, oneLine } from "../../index.ts";
-import { LONGEST_REPORT, SUBJECT } from "../text.ts";
+import { LONGEST_REPORT, SUBJECT } from "../util/text.ts";
 
 const BLOCKED = /^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_]{0,3}LOOP_BLOCKED(?!_?[^\W_])(.*)/;
 const DENIAL = /^\W*(?:no|none|false|n\/a|not (?:blocked|yet|any ?more))(?:\W*$|[,.])/i;

@@ -1,6 +1,6 @@
 // The one rule for when two calls, two rounds or two failures of the check are the same.
 import { hash } from "node:crypto";
-import { isProgress } from "../files.ts";
+import { isProgress } from "../util/files.ts";
 import { type Call, editedPath } from "./work.ts";
 
 const TIMING = /(?<![\d.])[\d.]+ ?(?:[mµun]?s|secs?|seconds?)\b|duration_ms:? [\d.]+/;
@@ -23,7 +23,7 @@ const INCIDENTAL = [
 const ANY_INCIDENTAL = new RegExp(INCIDENTAL.map(({ source }) => source).join("|"), "g");
 
 /** Equal for two outputs that differ only in what is incidental, in padding and in the order of their lines. */
-export function gistOf(output: string): string {
+export function outputHash(output: string): string {
   const lines = output
     .replace(/^.+$/gm, (line) =>
       line.includes("%") && TIMING.test(line) ? line.replace(PERCENTAGE, "") : line,
@@ -37,8 +37,8 @@ export function gistOf(output: string): string {
 const shortHash = (text: string): string => hash("sha1", text).slice(0, 10);
 
 function fingerprint({ name, args, result }: Call): string {
-  const gists = result.map((block) => (block.type === "text" ? gistOf(block.text) : block.data));
-  return shortHash(JSON.stringify([name, args, gists]));
+  const hashes = result.map((block) => (block.type === "text" ? outputHash(block.text) : block.data));
+  return shortHash(JSON.stringify([name, args, hashes]));
 }
 
 /** The instruction asks for the progress file every round, so keeping it is no sign of progress. */

@@ -1,7 +1,7 @@
 // What the package stores of every round, beyond what the plain loop does.
 import { Type } from "typebox";
-import { clip, Count, defined, type Fields, Flag, Real, type State, Text } from "../../index.ts";
-import { SUBJECT } from "../text.ts";
+import { clip, Count, defined, field, type Fields, Flag, Real, type State, Text } from "../../index.ts";
+import { SUBJECT } from "../util/text.ts";
 
 /** A round that the lone file has ended has none of these. */
 export const MORE_OUTCOME = {
@@ -39,22 +39,22 @@ export interface Row extends Fields<typeof ROW>, Findings {
 }
 
 export const ROUND_FIELDS = {
-  stoppedWhileDown: Flag, // A stop has come while no Pi ran the loop, and no `/loop` since.
-  wipe: Flag, // A handover goes before the coming instruction.
-  toolless: Count, // Rounds in a row without a tool call.
-  needs: Text, // What the last round said that it is blocked by.
-  productive: Count, // Rounds that changed a file or gained something.
-  interventions: Type.Record(Text, Count), // How often each note with `counts` was given.
+  stoppedWhileDown: field(Flag, "command"), // The user has stopped the loop while no Pi was running it.
+  wipe: field(Flag, "start"), // A handover goes before the coming instruction.
+  toolless: field(Count, "start"), // Rounds in a row without a tool call.
+  needs: field(Text, "start"), // What the model said in the last round that it is blocked by.
+  productive: field(Count, "start"), // Rounds that changed a file or set a best.
+  interventions: field(Type.Record(Text, Count), "start"), // How often each hint that has `counts` was given.
 };
 
 declare module "../../index.ts" {
-  interface State extends Fields<typeof ROUND_FIELDS> {
+  interface State extends StateOf<typeof ROUND_FIELDS> {
     found: Findings; // Filled by tasks, from the end of a round's run until it is judged.
     row: Row | null; // The last round that was judged.
   }
   interface Outcome extends Partial<Fields<typeof MORE_OUTCOME>> {}
   interface RoundResult extends Findings {}
-  interface NoteRow {
+  interface HintRow {
     afterHandover?: true;
     aboutGoal?: true; // A new goal or another check drops it.
     wait?: (state: State) => number; // Seconds before it goes out.

@@ -1,9 +1,9 @@
 // Reads what a round did from its entries: its calls, edits, time, cost and report.
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { detailsOf, joined, type Message, oneLine, type Round } from "../../index.ts";
-import { isProgress } from "../files.ts";
-import { SUBJECT } from "../text.ts";
+import { detailsOf, joinTruthy, type Message, oneLine, type Round } from "../../index.ts";
+import { isProgress } from "../util/files.ts";
+import { SUBJECT } from "../util/text.ts";
 
 export interface Call {
   name: string;
@@ -70,5 +70,5 @@ export function typedByUser(message?: Message): string {
 
 export function describeCall({ name, args }: Pick<Call, "name" | "args">): string {
   const subject = [args.command, args.path].find((value) => typeof value === "string");
-  return oneLine(joined(" ", name, subject), SUBJECT);
+  return oneLine(joinTruthy(" ", name, subject), SUBJECT);
 }

@@ -3,18 +3,18 @@ import { hash } from "node:crypto";
 import { resolve } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import { Loop, LoopPart, messagesIn, type State, statOf } from "../../index.ts";
-import { hasEnd } from "../command/options.ts";
-import { peek, realPath, workingTreeOf } from "../files.ts";
 import { LARGEST_UNTRACKED } from "../git/ignored.ts";
-import { checkedOutSince, headMark, HeadMark } from "../git/moves.ts";
+import { checkedOutSince, HeadMark, headMark } from "../git/moves.ts";
 import { RACY_MS } from "../git/scan.ts";
 import { commitsSince, projectFiles } from "../git/stamps.ts";
 import { takenForUsers } from "../git/state.ts";
 import { WorkingTree } from "../git/working-tree.ts";
-import { own } from "../own.ts";
+import { endsWhenMet } from "../options/table.ts";
 import { type Patch, patched } from "../rounds/state.ts";
-import { listed } from "../text.ts";
-import { aroundToolCalls } from "../tool-calls.ts";
+import { peek, realPath, workingTreeOf } from "../util/files.ts";
+import { service } from "../util/service.ts";
+import { listed } from "../util/text.ts";
+import { aroundToolCalls } from "../util/tool-calls.ts";
 import { definingFiles } from "./definition.ts";
 import { listRecord, specifications } from "./lists.ts";
 import { Originals } from "./originals.ts";
@@ -52,7 +52,7 @@ export class CheckFiles extends LoopPart {
     });
     const isUsers = isAll || Object.entries(before).some(([path, content]) => defining[path] !== content);
     this.originals.keepOnly(Object.values(defining));
-    for (const path of hasEnd(options) ? paths : [])
+    for (const path of endsWhenMet(options) ? paths : [])
       this.originals.keep(resolve(ctx.cwd, path), this.contentOf(path));
     return {
       ...(isUsers ? RECOUNT : {}),
@@ -78,8 +78,8 @@ export class CheckFiles extends LoopPart {
     if (!this.working) this.look(false);
     this.working = true;
     const { ctx, store } = this.loop;
-    if (!mayRunGit || !hasEnd(store.state.options) || !workingTreeOf(realPath(ctx.cwd))) return;
-    this.mark ??= await own(this.loop, WorkingTree)
+    if (!mayRunGit || !endsWhenMet(store.state.options) || !workingTreeOf(realPath(ctx.cwd))) return;
+    this.mark ??= await service(this.loop, WorkingTree)
       .repository()
       .then(headMark, () => undefined);
   }
@@ -91,7 +91,7 @@ export class CheckFiles extends LoopPart {
     this.working = false;
     const pulled =
       mark &&
-      own(this.loop, WorkingTree)
+      service(this.loop, WorkingTree)
         .repository()
         .then((repository) => checkedOutSince(repository, mark));
     const users = await pulled?.catch(() => undefined);
@@ -135,7 +135,7 @@ export class CheckFiles extends LoopPart {
       } else if (isModels(path) || content === state.tamperedBefore[path]) tampered[path] ??= state.iteration;
       else if (!Object.hasOwn(tampered, path)) accepted[path] = content;
       if (Object.hasOwn(tampered, path)) tamperedAs[path] = content;
-      else if (hasEnd(state.options)) this.originals.keep(resolve(this.loop.ctx.cwd, path), content);
+      else if (endsWhenMet(state.options)) this.originals.keep(resolve(this.loop.ctx.cwd, path), content);
     }
     const paths = Object.keys(accepted);
     if (paths.length === 0) return { tampered, tamperedAs };
@@ -147,7 +147,7 @@ export class CheckFiles extends LoopPart {
   /** A list stays known even if nothing names it any longer. */
   private listsNow(state: State, isModels: (path: string) => boolean): State["boxes"] {
     const { cwd } = this.loop.ctx;
-    const named = hasEnd(state.options) ? specifications(state, cwd).map(({ name }) => name) : [];
+    const named = endsWhenMet(state.options) ? specifications(state, cwd).map(({ name }) => name) : [];
     const lists = [...new Set([...Object.keys(state.boxes), ...named])].flatMap((name) => {
       const [known, content] = [state.boxes[name], this.contentOf(name)];
       if (known?.content === content) return [[name, known] as const];
@@ -175,7 +175,7 @@ const RECOUNT: Patch = { testsAtStart: null, testsCounted: false };
 
 export function hookCheckFiles(loop: Loop): void {
   const { store, driver, ctx, events } = loop;
-  const files = own(loop, CheckFiles);
+  const files = service(loop, CheckFiles);
   const isFollowed = (): boolean => driver.on && store.state.gathered;
   aroundToolCalls(loop, {
     call: (file) => (isFollowed() ? files.workBegins(!file) : undefined),

@@ -1,7 +1,7 @@
 // --check: takes as many readings as a result needs, and stores it.
-import { isOver, joined, Loop, noted, oneLine, type State } from "../../index.ts";
+import { isOver, joinTruthy, Loop, oneLine, type State, withHint } from "../../index.ts";
 import { type Patch, patched } from "../rounds/state.ts";
-import { QUOTED } from "../text.ts";
+import { QUOTED } from "../util/text.ts";
 import { firstChallenge } from "./challenge.ts";
 import { wouldEnd } from "./claims.ts";
 import { findDoubts } from "./doubts.ts";
@@ -24,7 +24,7 @@ export async function measure(loop: Loop, state: State, signal: AbortSignal): Pr
   display.warnOnce("check", result.warning);
 
   if (isBaseline(state) && result.score !== undefined) {
-    const figure = joined(" ", `${result.score}`, result.unit, `(${direction(state.options)})`);
+    const figure = joinTruthy(" ", `${result.score}`, result.unit, `(${direction(state.options)})`);
     display.say(`Baseline: ${figure}, read from "${oneLine(result.line ?? "", QUOTED)}"`);
   }
   if (state.options["until-claimed"] && !state.baseline && !state.open && !result.passed)
@@ -38,7 +38,7 @@ export async function measure(loop: Loop, state: State, signal: AbortSignal): Pr
   const doubts = await findDoubts(loop, patched(loop.store.state, patch), trial);
   if (doubts.doubtCount === 0) return { ...patch, ...doubts };
   const challenge = state.challenge ?? firstChallenge(doubts.doubtCount);
-  return { ...patch, ...doubts, challenge, met: false, notes: noted(loop.store.state, "doubts").notes };
+  return { ...patch, ...doubts, challenge, met: false, notes: withHint(loop.store.state, "doubts").notes };
 }
 
 /** A pass that would end the loop with no file changed may be a flaky one. */

@@ -1,6 +1,6 @@
 // Reads LOOP_DONE, and says when a claim or a pass ends the loop.
 import type { Outcome, State } from "../../index.ts";
-import { endsOnClaim } from "../command/options.ts";
+import { endsOnClaim } from "../options/table.ts";
 import { blockIn, proseLines } from "../rounds/replies.ts";
 
 const MARKER = /LOOP_DONE|<promise> *COMPLETE *<\/promise>/;

@@ -2,7 +2,7 @@
 import { resolve } from "node:path";
 import { isFile, Loop, plural, type State } from "../../index.ts";
 import { changedSinceStart } from "../git/since-start.ts";
-import { listed } from "../text.ts";
+import { listed } from "../util/text.ts";
 import { boxesIn, isWorkList, readList } from "./lists.ts";
 import { type Trial, untriedDoubt } from "./trial.ts";
 

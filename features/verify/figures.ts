@@ -1,7 +1,7 @@
 // Finds the score in a check's output, and reads it in the unit of the first.
 import { stripVTControlCharacters } from "node:util";
 import { oneLine, secondsIn } from "../../index.ts";
-import { QUOTED } from "../text.ts";
+import { QUOTED } from "../util/text.ts";
 import type { CheckResult } from "./state.ts";
 
 /** Characters that are read around the name of a figure. */
@@ -97,14 +97,14 @@ function figureBeside(before: string, name: string, after: string): string | und
 }
 
 /** A line that gives the score, and its text from the figure on. A line like `NAME: 12` is `plain`. */
-export interface Sighting {
+export interface ScoreLine {
   line: string;
   text: string;
   plain: boolean;
 }
 
 /** The last plain line counts. Without one, it is the last line in which the name stands beside a figure. */
-export function findFigure(output: string, name?: string): Sighting | undefined {
+export function findFigure(output: string, name?: string): ScoreLine | undefined {
   const word = (name ?? "score").replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&");
   const one = word.replace(/(?<=\w{3})ies$/, "y").replace(/(?<=\w{3})(e?)s$/, (_plural, e) => e && "e?");
   if (!new RegExp(`${word}|${one}`, "i").test(output)) return undefined;
@@ -128,7 +128,7 @@ export function findFigure(output: string, name?: string): Sighting | undefined 
 }
 
 /** The score in the unit of the first reading, or why there is none. */
-export function scoreOf({ line, text }: Sighting, first: string | null): Partial<CheckResult> {
+export function scoreOf({ line, text }: ScoreLine, first: string | null): Partial<CheckResult> {
   const figure = figureAt(text);
   const quoted = `"${oneLine(line, QUOTED)}" is ignored`;
   if (!figure) return { warning: `${quoted}: it gives no one clear number, such as 87.5.` };

@@ -1,9 +1,9 @@
 // What the model is told of the check, the score, its claims and the reviewer.
-import { clip, joined, type NoteRow, type Part, type State } from "../../index.ts";
-import { endsOnClaim, handsOver, hasEnd, keepsBest } from "../command/options.ts";
-import { isLastRound } from "../limits.ts";
-import { LONGEST_REPORT, quote, quotedLines } from "../text.ts";
-import { roomFor } from "../window.ts";
+import { clip, type HintRow, joinTruthy, type MaybeText, type State } from "../../index.ts";
+import { isLastRound } from "../limits/limits.ts";
+import { endsOnClaim, endsWhenMet, handsOver, keepsBest } from "../options/table.ts";
+import { roomFor } from "../runtime/window.ts";
+import { LONGEST_REPORT, quote, quotedLines } from "../util/text.ts";
 import { excerpt, OUTPUT_CHARS, SHOWN_LINES } from "./output.ts";
 import { PIPE_FAILURES } from "./pipes.ts";
 import { direction } from "./report.ts";
@@ -16,17 +16,17 @@ const CLAIMED_RULE = "4. Once met and verified, end your final reply with LOOP_D
 const KEEP_THE_CHECK = "Never weaken the check.";
 const BLOCKED_RULE = "5. If blocked, start a line with LOOP_BLOCKED and say why.";
 
-export function rulesFor({ options }: State): Part {
-  if (hasEnd(options)) return `${endsOnClaim(options) ? CLAIMED_RULE : CHECKED_RULE}\n${BLOCKED_RULE}`;
+export function rulesFor({ options }: State): MaybeText {
+  if (endsWhenMet(options)) return `${endsOnClaim(options) ? CLAIMED_RULE : CHECKED_RULE}\n${BLOCKED_RULE}`;
   return options.watch && `4. Make the check pass, and never weaken it.\n${BLOCKED_RULE}`;
 }
 
 /** For a loop with a check whose rules do not say so. */
-export function checkAdvice({ options }: State): Part {
+export function checkAdvice({ options }: State): MaybeText {
   return options.check && !options["until-done"] && !options.watch && KEEP_THE_CHECK;
 }
 
-export function resultsReport(state: State, room: number): Part {
+export function resultsReport(state: State, room: number): MaybeText {
   const { options, check, best, standing } = state;
   const result = currentResult(state);
   if (!options.check || !result) return undefined;
@@ -34,7 +34,7 @@ export function resultsReport(state: State, room: number): Part {
   const score = attempts ? best?.score : check?.score;
   const scores =
     score !== undefined &&
-    joined(
+    joinTruthy(
       " ",
       `Score: ${score} (${direction(options)}).`,
       best && `Best: ${best.score}, after round ${best.round}.`,
@@ -45,7 +45,7 @@ export function resultsReport(state: State, room: number): Part {
     `The last attempt, which is gone, failed the check. ${quotedOutput(excerpt(failed, room * OUTPUT_CHARS))}`;
   // A benchmark's few lines may say where the time goes. Anything else that passes has nothing to tell.
   const tells = !result.passed || (scores && result.output.split("\n").length <= SHOWN_LINES);
-  return joined(
+  return joinTruthy(
     "\n\n",
     checkReport(options.check, tells ? result : { ...result, output: "" }, room),
     scores,
@@ -56,7 +56,7 @@ export function resultsReport(state: State, room: number): Part {
 export function checkReport(command: string, result: NonNullable<State["standing"]>, room = 1): string {
   const head = `The check ${quote(command)} ${result.passed ? "passes" : "fails"} (${result.status}).`;
   const output = excerpt(result.output, 2 * room * OUTPUT_CHARS);
-  return joined(
+  return joinTruthy(
     " ",
     head,
     isTimedOut(result) && "That limit is the user's --check-timeout.",
@@ -71,14 +71,14 @@ function quotedOutput(output: string): string {
 
 /** A plain loop asks for no claim, and answers none. */
 const hearsClaims = ({ options }: State): boolean =>
-  Boolean(options.check) || hasEnd(options) || handsOver(options);
+  Boolean(options.check) || endsWhenMet(options) || handsOver(options);
 
 /** A check that has run again since the round may pass by now. */
-function whileRed(text: string): NoteRow["says"] {
+function whileRed(text: string): HintRow["says"] {
   return ({ check }) => check?.passed === false && text;
 }
 
-export const VERIFY_NOTES = {
+export const VERIFY_HINTS = {
   unchanged: {
     says: "The last round changed no file, and code in a reply is not saved. Start this reply with a tool call.",
     when: ({ cut, tools, edited, files, passed }) =>
@@ -115,7 +115,7 @@ export const VERIFY_NOTES = {
   doubts: {
     aboutGoal: true,
     says: ({ doubts, options }) =>
-      joined(
+      joinTruthy(
         "\n",
         "The goal does not count as met yet, because of these doubts:",
         ...doubts.map((doubt) => `- ${doubt}`),
@@ -129,7 +129,7 @@ export const VERIFY_NOTES = {
   },
   unclear: {
     says: "Your LOOP_DONE was not understood as a claim. When all is done, and only then, write it alone on the last line.",
-    when: ({ claim }, { options }) => claim === "unclear" && hasEnd(options),
+    when: ({ claim }, { options }) => claim === "unclear" && endsWhenMet(options),
   },
   backlog: {
     says: (state) =>
@@ -139,13 +139,13 @@ export const VERIFY_NOTES = {
       claim === "done" &&
       passed !== false &&
       hearsClaims(state) &&
-      !hasEnd(state.options) &&
+      !endsWhenMet(state.options) &&
       !state.options.watch,
   },
-} satisfies Record<string, NoteRow>;
+} satisfies Record<string, HintRow>;
 
 declare module "../../index.ts" {
-  interface Notes {
-    verify: keyof typeof VERIFY_NOTES;
+  interface Hints {
+    verify: keyof typeof VERIFY_HINTS;
   }
 }

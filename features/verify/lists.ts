@@ -1,9 +1,9 @@
 // The Markdown files that a goal stands on, and their boxes.
 import { basename, dirname } from "node:path";
 import * as Tui from "@earendil-works/pi-tui";
-import { isFile, joined, oneLine, type State, statOf } from "../../index.ts";
-import { expandPath, isInside, peek, relativePath } from "../files.ts";
-import { QUOTED } from "../text.ts";
+import { isFile, joinTruthy, oneLine, type State, statOf } from "../../index.ts";
+import { expandPath, isInside, peek, relativePath } from "../util/files.ts";
+import { QUOTED } from "../util/text.ts";
 
 /** Bytes that are read of a file, names that are tried in it, and characters of the longest name. */
 export const LONGEST_FILE = 262_144;
@@ -91,7 +91,7 @@ function boxPlaces(tokens: Tui.Token[]): string[] {
     return token.rows.flatMap((row) => {
       const cells = row.map(({ text }) => text.replace(BULLET, ""));
       return cells.map((cell) =>
-        /^..\]$/u.test(cell) ? joined(" ", cell, ...cells.filter((other) => other !== cell)) : cell,
+        /^..\]$/u.test(cell) ? joinTruthy(" ", cell, ...cells.filter((other) => other !== cell)) : cell,
       );
     });
   });

@@ -3,7 +3,7 @@ import * as fs from "node:fs";
 import { join } from "node:path";
 import type * as Pi from "@earendil-works/pi-coding-agent";
 import { isFile, statOf } from "../../index.ts";
-import { namesIn, privateFile } from "../files.ts";
+import { namesIn, privateFile } from "../util/files.ts";
 
 const MOST_BYTES = 2e9;
 

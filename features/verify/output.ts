@@ -2,7 +2,7 @@
 import { stripVTControlCharacters } from "node:util";
 import { clip, LINE } from "../../index.ts";
 import { testsIn } from "./counts.ts";
-import { findFigure, type Sighting } from "./figures.ts";
+import { findFigure, type ScoreLine } from "./figures.ts";
 
 /** Characters: those that the model is shown, those of a line that is searched, and those held in memory. */
 export const OUTPUT_CHARS = 4000;
@@ -80,7 +80,7 @@ export class OutputReader {
   private failures = "";
   private last = "";
   private unfinished = "";
-  private sighting?: Sighting;
+  private scoreLine?: ScoreLine;
   private tests?: number;
 
   constructor(name?: string) {
@@ -96,11 +96,11 @@ export class OutputReader {
     while (this.last.length >= 2 * HELD_CHARS) this.dropStart();
   }
 
-  end(): { output: string; sighting?: Sighting; tests?: number } {
+  end(): { output: string; scoreLine?: ScoreLine; tests?: number } {
     this.search(this.unfinished);
     return {
       output: (this.failures + plainText(this.last)).trim(),
-      sighting: this.sighting,
+      scoreLine: this.scoreLine,
       tests: this.tests && Math.max(0, this.tests),
     };
   }
@@ -119,6 +119,6 @@ export class OutputReader {
       : undefined;
     if (tests !== undefined) this.tests = (this.tests ?? 0) + tests;
     const found = findFigure(lines, this.name);
-    if (found && (found.plain || !this.sighting?.plain)) this.sighting = found;
+    if (found && (found.plain || !this.scoreLine?.plain)) this.scoreLine = found;
   }
 }

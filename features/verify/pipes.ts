@@ -1,5 +1,5 @@
 // Makes a failure anywhere in a pipe fail the check, and finds out when nothing else has failed it.
-import { singleQuoted } from "../text.ts";
+import { singleQuoted } from "../util/text.ts";
 
 const PIPE = /(?<!\|)\|(?!\|)/;
 /** With these, a command may succeed because a pipe has failed. */

@@ -2,8 +2,8 @@
 import * as fs from "node:fs";
 import { tmpdir } from "node:os";
 import { basename, dirname, isAbsolute, join, relative } from "node:path";
-import { statOf } from "../../index.ts";
-import { isBelow, realPath, trueName } from "../files.ts";
+import { attempt, statOf } from "../../index.ts";
+import { isBelow, realPath, trueName } from "../util/files.ts";
 
 const PREFIX = "pi-loop-copy-";
 const MOST_GIGABYTES = 20;
@@ -77,14 +77,6 @@ export async function sweepCopies(): Promise<void> {
   for (const name of await fs.promises.readdir(tmpdir()).catch(() => [])) {
     const [pid, folder] = [Number(name.startsWith(PREFIX) && name.split("-").at(-2)), join(tmpdir(), name)];
     const isMine = pid && statOf(folder)?.uid === (process.getuid?.() ?? 0);
-    if (isMine && !isAlive(pid)) await removeAll(folder).catch(() => {});
-  }
-}
-
-function isAlive(pid: number): boolean {
-  try {
-    return process.kill(pid, 0);
-  } catch {
-    return false;
+    if (isMine && !attempt(() => process.kill(pid, 0))) await removeAll(folder).catch(() => {});
   }
 }

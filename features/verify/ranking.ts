@@ -1,11 +1,11 @@
 // What a check's result counts for: the baseline, a round's rank, and the best.
 import type { Static } from "typebox";
-import { defined, isOver, type NoteRows, type Options, type State } from "../../index.ts";
-import { figureName, keepsBest } from "../command/options.ts";
+import { defined, isOver, type Options, type State } from "../../index.ts";
+import { figureName, keepsBest } from "../options/table.ts";
 import { type Progress, progressOf } from "../rounds/progress.ts";
 import type { Patch } from "../rounds/state.ts";
 import { claimHolds, isMet } from "./claims.ts";
-import { type CheckResult, isTimedOut, NO_DOUBTS, NO_RESULTS, Reading } from "./state.ts";
+import { type CheckResult, isTimedOut, Reading } from "./state.ts";
 
 /** Positive if `score` is better than `other` by more than --noise, negative if worse, or else 0. */
 export function compare({ minimize, noise = "0" }: Options, score: number, other: number): number {
@@ -165,32 +165,4 @@ export function judgeResults(before: State, { row }: State, { gained, undone, sa
     unchecked: before.unchecked === "round" && (undone || found.files === 0) ? "" : before.unchecked,
     flat: gained || satisfied || (counts && found.mended) ? 0 : before.flat + 1,
   };
-}
-
-/** A new goal leaves the results alone. Another check, or another way to score, starts them anew. */
-export function resultsAfterCommand(state: State, before: State, rows: NoteRows): Patch {
-  const { options, goal } = state;
-  const measures = ["check", "minimize", "maximize"] as const;
-  const anew = before.figureless || measures.some((name) => options[name] !== before.options[name]);
-  const attempts = keepsBest(options);
-  const remeasure = state.remeasure || (attempts && (anew || !keepsBest(before.options)));
-  // What the model has done to the check is remembered until its goal is met or given up.
-  const over = before.phase === "off" && (before.stopped === "done" || goal !== before.goal);
-  const gathered = state.gathered && !anew && goal === before.goal && options.file === before.options.file;
-  const same = {
-    checked: null,
-    met: false,
-    endsInDoubt: false,
-    finalCheckDone: false,
-    formerBest: null,
-    remeasure,
-    gathered,
-    ...(over ? NO_DOUBTS : {}),
-  };
-  if (!anew && goal === before.goal) return same;
-  const notes = state.notes.filter((note) => !rows[note]?.aboutGoal);
-  const newGoal = { ...same, notes, verdicts: [], challenge: null, refusedClaims: 0 };
-  if (!anew) return newGoal;
-  const unranked = { passed: undefined, score: undefined, best: undefined, fate: undefined };
-  return { ...newGoal, ...NO_RESULTS, found: progressOf(state).undone ? {} : unranked };
 }

@@ -1,8 +1,8 @@
 // Runs the check once, and says what is wrong with the check itself.
-import { type Host, joined, LINE, oneLine, type State } from "../../index.ts";
-import { figureName, OPTIONS } from "../command/options.ts";
-import { LONGEST_TIMER } from "../headless.ts";
-import { gistOf } from "../rounds/sameness.ts";
+import { type Host, joinTruthy, LINE, oneLine, type State } from "../../index.ts";
+import { figureName, OPTIONS } from "../options/table.ts";
+import { outputHash } from "../rounds/sameness.ts";
+import { LONGEST_TIMER } from "../runtime/headless.ts";
 import { scoreOf } from "./figures.ts";
 import { excerpt, OUTPUT_CHARS, OutputReader } from "./output.ts";
 import {
@@ -38,7 +38,7 @@ export async function runCheck(
 }
 
 function explained(result: CheckResult, cause: { status: string; warning: string }): CheckResult {
-  const warning = joined("\n", result.warning, cause.warning);
+  const warning = joinTruthy("\n", result.warning, cause.warning);
   return { ...result, status: `${result.status}, ${cause.status}`, warning };
 }
 
@@ -66,18 +66,18 @@ async function runCommand(
   };
   const status = await runInShell(host, variables, command, { onText, signal, timeout, cwd });
   signal.throwIfAborted();
-  const { output, sighting, tests } = reader.end();
-  const [passed, reading] = [status === "exit 0", sighting && scoreOf(sighting, state.unit)];
-  const warning = joined(
+  const { output, scoreLine, tests } = reader.end();
+  const [passed, reading] = [status === "exit 0", scoreLine && scoreOf(scoreLine, state.unit)];
+  const warning = joinTruthy(
     "\n",
     BROKEN_CHECK[status] &&
       `The check itself is broken (${status}): ${BROKEN_CHECK[status]}. ${oneLine(output.slice(-LINE))}`,
     isTimedOut({ status }) && `The check ${status}, which counts as a failure. ${LATE_CHECK}.`,
     reading?.warning,
-    name && passed && !sighting && `The check printed no line like "${name}: 12.5", so there is no score.`,
+    name && passed && !scoreLine && `The check printed no line like "${name}: 12.5", so there is no score.`,
   );
   // A check that prints nothing does not show whether its failure is the same.
-  const failure = passed || !output ? "" : gistOf(output);
+  const failure = passed || !output ? "" : outputHash(output);
   const result = {
     passed,
     status,

@@ -1,30 +1,30 @@
 // What the user is told of the check and the scores.
-import { type Ending, joined, oneLine, type Options, type Part, type State } from "../../index.ts";
-import { figureName } from "../command/options.ts";
-import { mark } from "../report/results.ts";
+import { type Ending, joinTruthy, type MaybeText, oneLine, type Options, type State } from "../../index.ts";
+import { figureName } from "../options/table.ts";
 import type { Totals } from "../rounds/ledger.ts";
+import { mark } from "../rounds/results.ts";
 import { isChallenged, remainingDoubts } from "./doubts.ts";
 import { lastLines } from "./output.ts";
 import { currentResult, isTimedOut, LATE_CHECK } from "./state.ts";
 
-const withUnit = (score: number, { unit }: State): string => joined(" ", `${score}`, unit);
+const withUnit = (score: number, { unit }: State): string => joinTruthy(" ", `${score}`, unit);
 
 export function direction(options: Options): string {
-  return joined(", ", figureName(options), `${options.minimize ? "lower" : "higher"} is better`);
+  return joinTruthy(", ", figureName(options), `${options.minimize ? "lower" : "higher"} is better`);
 }
 
 export function checkStatus(check: NonNullable<State["check"]>): string {
-  return joined("; ", `${mark(check.passed)} ${check.status}`, isTimedOut(check) && LATE_CHECK);
+  return joinTruthy("; ", `${mark(check.passed)} ${check.status}`, isTimedOut(check) && LATE_CHECK);
 }
 
 /** Lines of `/loop status`. */
-export function checkFacts(state: State, { scores }: Totals): Record<string, Part> {
+export function checkFacts(state: State, { scores }: Totals): Record<string, MaybeText> {
   const { check, best, baseline, options, verdicts } = state;
   const named = figureName(options) ? ` (${direction(options)})` : "";
   return {
     "Last check":
       check &&
-      joined(
+      joinTruthy(
         "; ",
         `${checkStatus(check)}, after round ${check.round}`,
         state.unchecked && "later work is unchecked",
@@ -49,7 +49,7 @@ export function sparkline(scores: number[], width = 30): string {
 
 export function scoreTotals(state: State): string {
   const { best, formerBest, baseline, options } = state;
-  return joined(
+  return joinTruthy(
     "; ",
     best && !formerBest && `best ${best.score} after round ${best.round} (${direction(options)})`,
     best && formerBest && `the files score ${best.score} now (${direction(options)})`,
@@ -57,7 +57,7 @@ export function scoreTotals(state: State): string {
   );
 }
 
-export function checkEnding(state: State, ending: Ending): Part[] {
+export function checkEnding(state: State, ending: Ending): MaybeText[] {
   const result = currentResult(state);
   const { best, formerBest } = state;
   const early = ending === "done" && state.iteration === state.base;
@@ -71,8 +71,8 @@ export function checkEnding(state: State, ending: Ending): Part[] {
     ending === "refused" &&
       `It has to print a line like "${figureName(state.options)}: 12.5". It ends with:\n${lastLines(state.output)}`,
     early && "The check passed before round 1. If it is only a guard and work remains, use --until-claimed.",
-    doubts.length > 0 && joined("\n- ", "These doubts remain:", ...doubts),
-    red && `The check fails (${joined("; ", result.status, isTimedOut(result) && LATE_CHECK)}).`,
+    doubts.length > 0 && joinTruthy("\n- ", "These doubts remain:", ...doubts),
+    red && `The check fails (${joinTruthy("; ", result.status, isTimedOut(result) && LATE_CHECK)}).`,
     red && result.output && lastLines(result.output),
   ];
 }

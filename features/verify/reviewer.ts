@@ -3,7 +3,7 @@ import * as Ai from "@earendil-works/pi-ai";
 import {
   clip,
   isVirtual,
-  joined,
+  joinTruthy,
   Loop,
   LoopPart,
   MARGIN_TOKENS,
@@ -15,15 +15,15 @@ import {
   REAL_REPLY_TOKENS,
   type State,
 } from "../../index.ts";
-import { estimateIfUnreported, tokensIn } from "../cost.ts";
-import { bringsSomething, stepTimeout } from "../hangs.ts";
-import { LONGEST_TIMER } from "../headless.ts";
-import { answeredRounds } from "../limits.ts";
-import { findModelAndLevel } from "../models.ts";
-import { own } from "../own.ts";
+import { estimateIfUnreported, tokensIn } from "../limits/cost.ts";
+import { bringsSomething, stepTimeout } from "../limits/hangs.ts";
+import { answeredRounds } from "../limits/limits.ts";
+import { findModelAndLevel } from "../options/models.ts";
 import type { Patch } from "../rounds/state.ts";
 import { reportOf } from "../rounds/work.ts";
-import { LONGEST_REPORT, tail, writeDuration } from "../text.ts";
+import { LONGEST_TIMER } from "../runtime/headless.ts";
+import { service } from "../util/service.ts";
+import { LONGEST_REPORT, tail, writeDuration } from "../util/text.ts";
 import { claimHolds } from "./claims.ts";
 import { checkReport, LEAST_QUOTED } from "./instruction.ts";
 import { readVerdict } from "./verdicts.ts";
@@ -57,9 +57,9 @@ function reviewRequest(state: State, report: string, evidence: string[], room: n
     `## The worker's final report\n${tail(report, LONGEST_REPORT) || "(none)"}`,
     verdicts.length > 0 && `## Your recent verdicts, newest last\n${verdicts.join("\n")}`,
   ];
-  const share = Math.max(LEAST_QUOTED, (room - joined("", ...parts).length) / evidence.length);
+  const share = Math.max(LEAST_QUOTED, (room - joinTruthy("", ...parts).length) / evidence.length);
   const shown = evidence.map((text) => (text.length > share ? `${clip(text, share)}\n(cut here)` : text));
-  return joined("\n\n", parts[0], ...shown, ...parts.slice(1));
+  return joinTruthy("\n\n", parts[0], ...shown, ...parts.slice(1));
 }
 
 /** Owns the reviewer's requests. */
@@ -125,7 +125,7 @@ export class Reviewer extends LoopPart {
   }
 }
 
-export function admitReviewer({ ctx, display }: Loop, options: Options): void {
+export function warnOfOwnReviewer({ ctx, display }: Loop, options: Options): void {
   const worker = options.model ? findModelAndLevel(ctx, options.model).model : ctx.model;
   const reviewer = options.review && findModelAndLevel(ctx, options.review).model;
   if (worker && reviewer && modelName(reviewer) === modelName(worker)) {
@@ -134,5 +134,5 @@ export function admitReviewer({ ctx, display }: Loop, options: Options): void {
 }
 
 export function hookReviewer(loop: Loop): void {
-  loop.pi.on("before_provider_headers", ({ headers }) => void (own(loop, Reviewer).headers = headers));
+  loop.pi.on("before_provider_headers", ({ headers }) => void (service(loop, Reviewer).headers = headers));
 }

@@ -1,8 +1,8 @@
 // Finds the scripts that the check's command runs, by reading the command and never by running it.
 import { dirname, resolve } from "node:path";
 import { fromJson, isFile, statOf } from "../../index.ts";
-import { SCRIPT_NAME } from "../command/kinds.ts";
-import { expandPath, isInside, peek, relativePath } from "../files.ts";
+import { SCRIPT_NAME } from "../options/kinds.ts";
+import { expandPath, isInside, peek, relativePath } from "../util/files.ts";
 import { LONGEST_FILE } from "./lists.ts";
 
 /** The search ends after this many paths, so that no script can hold the loop up. */

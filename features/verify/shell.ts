@@ -3,9 +3,9 @@ import { randomUUID } from "node:crypto";
 import { StringDecoder } from "node:string_decoder";
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { type Host, joined, oneLine, Refusal } from "../../index.ts";
-import { expandPath } from "../files.ts";
-import { singleQuoted, writeDuration } from "../text.ts";
+import { type Host, joinTruthy, oneLine, Refusal } from "../../index.ts";
+import { expandPath } from "../util/files.ts";
+import { singleQuoted, writeDuration } from "../util/text.ts";
 import { needsPipefail, PIPE_MARK, withPipefail } from "./pipes.ts";
 
 const PROBE_SECONDS = 30;
@@ -30,8 +30,8 @@ export async function runInShell(
   const shell = Pi.createLocalBashOperations({ shellPath: shellPath && expandPath(ctx.cwd, shellPath) });
   const [end, over, decoder] = [randomUUID(), new AbortController(), new StringDecoder()];
   const watcher = `while kill -0 ${process.pid} && kill -0 $$; do sleep 0.2; done; kill -s KILL -- -$$; pkill -9 -s $$`;
-  const inner = singleQuoted(joined("\n", shellCommandPrefix, command));
-  const script = joined(
+  const inner = singleQuoted(joinTruthy("\n", shellCommandPrefix, command));
+  const script = joinTruthy(
     "\n",
     process.platform !== "win32" && `(set -m; (${watcher}) &) </dev/null >/dev/null 2>&1`,
     variables,
@@ -62,7 +62,7 @@ export async function runInShell(
 }
 
 /** Refuses a check that Pi's shell could not run as the loop needs. It tries a command of its own, never the check. */
-export async function admitShell(host: Host, check: string, signal: AbortSignal): Promise<void> {
+export async function checkShell(host: Host, check: string, signal: AbortSignal): Promise<void> {
   const piped = needsPipefail(check);
   let output = "";
   const status = await runInShell(host, "", piped ? withPipefail("(exit 3) | true") : "exit 3", {

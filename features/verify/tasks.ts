@@ -1,17 +1,17 @@
 // The work between rounds that verifies, and when each piece is due.
 import { resolve } from "node:path";
 import { Loop, type Moment, type State } from "../../index.ts";
-import { hasEnd, keepsBest } from "../command/options.ts";
-import { isInside, realPath } from "../files.ts";
 import { diffSoFar } from "../git/chain.ts";
 import { ignoredSinceStart } from "../git/ignored.ts";
 import { WorkingTree } from "../git/working-tree.ts";
-import { isGone } from "../headless.ts";
-import { own } from "../own.ts";
+import { endsWhenMet, keepsBest } from "../options/table.ts";
 import { progressOf } from "../rounds/progress.ts";
 import { type Patch, patched } from "../rounds/state.ts";
-import type { Task } from "../tasks.ts";
-import { aroundToolCalls } from "../tool-calls.ts";
+import { isGone } from "../runtime/headless.ts";
+import type { Task } from "../runtime/tasks.ts";
+import { isInside, realPath } from "../util/files.ts";
+import { service } from "../util/service.ts";
+import { aroundToolCalls } from "../util/tool-calls.ts";
 import { CheckFiles } from "./check-files.ts";
 import { measure, measureBestAgain } from "./check.ts";
 import { claimHolds, wouldEnd } from "./claims.ts";
@@ -32,19 +32,19 @@ function isStale(state: State, moment: Moment): boolean {
 }
 
 /** A take-back leaves ignored files as the round made them, so the files may no longer score what the best did. */
-function needsFinalCheck(state: State, { ending, hurried, answering }: Moment): boolean {
+function needsFinalCheck(state: State, { ending, skipSlowWork, answering }: Moment): boolean {
   const { options, best, outcome, finalCheckDone, takenBackSinceBest, remeasure } = state;
-  const allowed = ending && ending !== "paused" && !hurried && !answering && !outcome && !finalCheckDone;
+  const allowed = ending && ending !== "paused" && !skipSlowWork && !answering && !outcome && !finalCheckDone;
   return Boolean(allowed && keepsBest(options) && best && (takenBackSinceBest || remeasure));
 }
 
 /** What a round's check changes is the round's. It may write files even if it is cut off, so its start is noted at once. */
-async function asRoundsWork(loop: Loop, calm: number, run: () => Promise<Patch>): Promise<Patch> {
-  const files = own(loop, CheckFiles);
-  loop.store.update((later) => ({ ...later, checkIn: calm, checkIsOver: false }));
+async function asRoundsWork(loop: Loop, epoch: number, run: () => Promise<Patch>): Promise<Patch> {
+  const files = service(loop, CheckFiles);
+  loop.store.update((later) => ({ ...later, checkIn: epoch, checkIsOver: false }));
   await files.workBegins(true);
   try {
-    return { ...(await own(loop, WorkingTree).traced(run)), checkIsOver: true };
+    return { ...(await service(loop, WorkingTree).traced(run)), checkIsOver: true };
   } finally {
     if (!isGone(loop)) await files.workEnds();
   }
@@ -69,25 +69,27 @@ async function evidenceFor(loop: Loop, state: State): Promise<string[]> {
 
 export const VERIFY_TASKS = {
   gather: {
-    due: ({ options, gathered }, { hurried }) => (options.check || hasEnd(options)) && !gathered && !hurried,
-    run: (loop, state) => own(loop, CheckFiles).gather(state),
+    due: ({ options, gathered }, { skipSlowWork }) =>
+      (options.check || endsWhenMet(options)) && !gathered && !skipSlowWork,
+    run: (loop, state) => service(loop, CheckFiles).gather(state),
   },
   check: {
-    due: ({ options, found }, { hurried }) => options.check && found.passed === undefined && !hurried,
+    due: ({ options, found }, { skipSlowWork }) =>
+      options.check && found.passed === undefined && !skipSlowWork,
     doing: "checking…",
-    run: (loop, state, { signal, calm }) => asRoundsWork(loop, calm, () => measure(loop, state, signal)),
+    run: (loop, state, { signal, epoch }) => asRoundsWork(loop, epoch, () => measure(loop, state, signal)),
   },
   trial: {
-    due: (state, { hurried }) =>
-      wouldEnd(state) && Object.keys(state.tampered).length > 0 && !state.found.trial && !hurried,
+    due: (state, { skipSlowWork }) =>
+      wouldEnd(state) && Object.keys(state.tampered).length > 0 && !state.found.trial && !skipSlowWork,
     doing: "checking as it was…",
-    run: (loop, _state, { signal, calm }) =>
-      asRoundsWork(loop, calm, async () => ({ found: { trial: await tryOriginals(loop, signal) } })),
+    run: (loop, _state, { signal, epoch }) =>
+      asRoundsWork(loop, epoch, async () => ({ found: { trial: await tryOriginals(loop, signal) } })),
   },
   doubts: {
     due: (state) => wouldEnd(state) && state.found.doubted === undefined,
     async run(loop, { found }) {
-      own(loop, CheckFiles).look(false);
+      service(loop, CheckFiles).look(false);
       const doubts = await findDoubts(loop, loop.store.state, found.trial);
       return { ...doubts, found: { doubted: doubts.doubtCount > 0 } };
     },
@@ -96,7 +98,7 @@ export const VERIFY_TASKS = {
     due: needsReview,
     doing: "reviewing…",
     run: (loop, state, { signal }) =>
-      own(loop, Reviewer).review(state, () => evidenceFor(loop, state), signal),
+      service(loop, Reviewer).review(state, () => evidenceFor(loop, state), signal),
   },
   finalCheck: {
     due: needsFinalCheck,
@@ -106,10 +108,10 @@ export const VERIFY_TASKS = {
   recheck: {
     due: isStale,
     doing: "checking…",
-    async run(loop, state, { signal, calm }) {
-      loop.store.update((later) => ({ ...later, checkIn: calm }));
+    async run(loop, state, { signal, epoch }) {
+      loop.store.update((later) => ({ ...later, checkIn: epoch }));
       const patch = await measure(loop, state, signal);
-      own(loop, CheckFiles).look(false);
+      service(loop, CheckFiles).look(false);
       return patch;
     },
   },

@@ -2,12 +2,12 @@
 import { homedir } from "node:os";
 import { join, relative, resolve } from "node:path";
 import * as Ai from "@earendil-works/pi-ai";
-import { defined, isFile, joined, Loop, oneLine } from "../../index.ts";
-import { isBelow, realPath, relativePath, workingTreeOf } from "../files.ts";
+import { defined, isFile, joinTruthy, Loop, oneLine } from "../../index.ts";
 import { gitStatus } from "../git/stamps.ts";
-import { own } from "../own.ts";
 import type { Findings } from "../rounds/state.ts";
-import { listed } from "../text.ts";
+import { isBelow, realPath, relativePath, workingTreeOf } from "../util/files.ts";
+import { service } from "../util/service.ts";
+import { listed } from "../util/text.ts";
 import { CheckFiles } from "./check-files.ts";
 import { lastLines } from "./output.ts";
 import { replaceInCopy, withCopy } from "./project-copy.ts";
@@ -23,7 +23,7 @@ export const untriedDoubt = (paths: string[], why: string): string =>
   `The model has changed files that define the check: ${listed(paths)}. Whether it passes without those changes is not known: ${why}.`;
 
 export async function tryOriginals(loop: Loop, signal: AbortSignal): Promise<Trial> {
-  own(loop, CheckFiles).look(false);
+  service(loop, CheckFiles).look(false);
   const paths = Object.keys(loop.store.state.tampered);
   if (paths.length === 0) return { doubt: "" };
   try {
@@ -40,7 +40,7 @@ async function tryInCopy(loop: Loop, paths: string[], signal: AbortSignal): Prom
   const { state } = store;
   const cwd = realPath(ctx.cwd);
   const root = ((await gitStatus(ctx)) && workingTreeOf(cwd)) || cwd;
-  const originals = paths.map((path) => own(loop, CheckFiles).originals.find(state.defining[path]));
+  const originals = paths.map((path) => service(loop, CheckFiles).originals.find(state.defining[path]));
   const lost = paths.find((path, i) => state.defining[path] && !originals[i]);
   if (lost) throw new Error(`the earlier version of ${lost} could not be kept`);
   const refuseAbsolutePaths = (folder: string): void => {
@@ -70,7 +70,7 @@ async function tryInCopy(loop: Loop, paths: string[], signal: AbortSignal): Prom
       );
     const failure = lastLines(before.output.replaceAll(copy, root), FAILURE_LINES);
     const doubt = `It passes only with the model's changes to ${listed(paths)}. Without them it fails (${before.status}).`;
-    return { doubt: joined("\n", doubt, before.output && failure) };
+    return { doubt: joinTruthy("\n", doubt, before.output && failure) };
   });
 }
 

@@ -1,6 +1,6 @@
 // Reads the reviewer's answer.
 import { clip } from "../../index.ts";
-import { LONGEST_REPORT } from "../text.ts";
+import { LONGEST_REPORT } from "../util/text.ts";
 
 const NO = /^\W*(?:not\b|no(?:ne|pe)?(?:\W*$|[,.])|false\b|never\b|won['’]t|n\/a|pending|just kidding)/i;
 

@@ -29,12 +29,18 @@ export function changedCopy(edits) {
   return { folder, places };
 }
 
-export function typeErrors(edits, project = "tsconfig.json") {
+function outputOn(edits, tool, args) {
   const { folder, places } = changedCopy(edits);
-  for (const name of ["tsconfig.json", "tsconfig.lone.json"]) cpSync(join(ROOT, name), join(folder, name));
+  for (const name of ["tsconfig.json", "tsconfig.lone.json", ".oxlintrc.json"])
+    cpSync(join(ROOT, name), join(folder, name));
   symlinkSync(join(ROOT, "node_modules"), join(folder, "node_modules"));
-  const tsc = join(ROOT, "node_modules/.bin/tsc");
-  const { stdout } = spawnSync(tsc, ["-p", project], { cwd: folder, encoding: "utf8" });
+  const { stdout } = spawnSync(join(ROOT, "node_modules/.bin", tool), args, {
+    cwd: folder,
+    encoding: "utf8",
+  });
   rmSync(folder, { recursive: true });
   return { errors: stdout, places };
 }
+
+export const typeErrors = (edits, project = "tsconfig.json") => outputOn(edits, "tsc", ["-p", project]);
+export const lintErrors = (edits) => outputOn(edits, "oxlint", ["features"]).errors;

@@ -1,13 +1,18 @@
 // States and facts for the tests of the policy.
 import assert from "node:assert/strict";
 import test from "node:test";
-import { turnedOn } from "../../features/command/start.ts";
 import { FEATURES } from "../../features/index.ts";
-import { judgedRound, openedRound } from "../../features/rounds/judge.ts";
+import { judgedRound, openedRound } from "../../features/policy/judge.ts";
+import { INITIAL } from "../../features/policy/stored.ts";
+import { turnedOn } from "../../features/policy/turn-on.ts";
 import { patched } from "../../features/rounds/state.ts";
-import { INITIAL } from "../../features/stored.ts";
 import { afterCheck } from "../../features/verify/ranking.ts";
-import { afterRun, instruction as plainInstruction, next as plainNext } from "../../index.ts";
+import {
+  afterRun,
+  emptyLog as plainEmptyLog,
+  instruction as plainInstruction,
+  next as plainNext,
+} from "../../index.ts";
 
 export function table(name, read, rows) {
   test(name, () => {
@@ -21,23 +26,30 @@ export const started = (options = {}) => ({
   stamped: true,
   ignoredAtStart: "",
 });
-export const CALM = 7;
-export const facts = (more) => ({ now: 1000, cost: 0, since: 0, calm: CALM, notBefore: 0, ...more });
+export const EPOCH = 7;
+export const facts = ({ cost = 0, ...more } = {}) => ({
+  now: 1000,
+  totals: { cost },
+  since: 0,
+  epoch: EPOCH,
+  notBefore: 0,
+  ...more,
+});
 /** All that goes before an instruction has been done. */
 export const prepared = (state) => ({
   ...state,
-  lookedIn: CALM,
+  lookedIn: EPOCH,
   gathered: true,
   stamped: true,
   ignoredAtStart: "",
   changed: { names: [] },
-  begunIn: CALM,
+  begunIn: EPOCH,
 });
 
 // The plain loop's functions, as the package calls them.
 export const next = (state, given) => plainNext(state, given, FEATURES);
 export const instruction = (state, window) => plainInstruction(state, FEATURES, window);
-export const emptyLog = () => FEATURES.emptyLog();
+export const emptyLog = () => plainEmptyLog(FEATURES);
 export function ranRound(log, rounds, seen) {
   const background = { log, rounds: (count) => rounds.slice(-count) };
   return afterRun(background, { now: 0, nearlyFull: () => false, ...seen }, FEATURES);

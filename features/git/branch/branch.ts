@@ -1,8 +1,8 @@
 // /loop-branch: writes the branch, and says how to take or undo its work.
-import { clip, joined, Loop, oneLine, type Part, plural, Refusal } from "../../../index.ts";
+import { clip, joinTruthy, Loop, type MaybeText, oneLine, plural, Refusal } from "../../../index.ts";
 import { addressee } from "../../remote/reach.ts";
 import { bodyOf, headline, saysSomething } from "../../rounds/replies.ts";
-import { SCREEN_WIDTH, shellWord, splitWords, SUBJECT } from "../../text.ts";
+import { SCREEN_WIDTH, shellWord, splitWords, SUBJECT } from "../../util/text.ts";
 import { Chain } from "../chain.ts";
 import { differences, fromBytes, gitMode, gitQuoted, namesOf, toBytes } from "../entries.ts";
 import { LOOP_IDENTITY, Repository } from "../repository.ts";
@@ -16,7 +16,7 @@ const UNAPPLY = "apply -R --whitespace=nowarn --no-ignore-whitespace";
 
 /** Where case is ignored, `fast-import` would take a rename of it for a change of the old name. */
 const EXACT_NAMES = {
-  GIT_CONFIG_PARAMETERS: joined(" ", process.env.GIT_CONFIG_PARAMETERS, "'core.ignorecase=false'"),
+  GIT_CONFIG_PARAMETERS: joinTruthy(" ", process.env.GIT_CONFIG_PARAMETERS, "'core.ignorecase=false'"),
 };
 
 export async function makeBranch(loop: Loop, typed: string): Promise<void> {
@@ -59,7 +59,7 @@ class Branch {
   }
 
   /** `roundsHead` is where the last round left HEAD. Gives what the user is told, and warned of. */
-  async make(roundsHead: string): Promise<{ text: string; warning?: Part }> {
+  async make(roundsHead: string): Promise<{ text: string; warning?: MaybeText }> {
     const {
       repository,
       name,
@@ -81,7 +81,7 @@ class Branch {
       "These may also hold uncommitted work of yours, which is in the branch too",
       whole.mixed,
     );
-    const text = joined(
+    const text = joinTruthy(
       "\n",
       `The branch ${name} has ${count || "every kept round"}. To read it:`,
       `  git log -p ${base && `${base.slice(0, 10)}..`}${shellWord(this.ref)} --`,
@@ -146,7 +146,7 @@ class Branch {
    * Git refuses a merge while the files hold the same work uncommitted. The commands have the whole ref, which no tag
    * or file can stand for, and the options that a setting could turn round.
    */
-  private async howToTake(): Promise<Part> {
+  private async howToTake(): Promise<MaybeText> {
     const { repository, ref } = this;
     const [head, name] = [await repository.commitOf("HEAD"), shellWord(ref)];
     if (await repository.descends(head, ref)) return undefined;
@@ -162,7 +162,7 @@ class Branch {
       : `To switch to the branch ${effect}${pasteable(`git symbolic-ref HEAD ${shellWord(ref)} &&`, "git reset -q")}`;
   }
 
-  private async howToUndo(): Promise<Part> {
+  private async howToUndo(): Promise<MaybeText> {
     const { repository } = this;
     const base = (this.history.base || (await repository.line(["mktree"]))).slice(0, 10);
     const input = await repository.bytes(["diff-tree", "-p", "--binary", base, this.ref]);
@@ -176,7 +176,7 @@ function branchMessage({ commit, title, facts, report, changes }: ChainRound): s
   const [, round, subject = ""] = /^Round (\d+): (.*)/s.exec(title) ?? [];
   const says = subject !== "(no report)" && headline(subject) === subject && saysSomething(subject);
   const results = facts.filter((fact) => fact !== "Kept" && fact !== "Not kept");
-  return joined(
+  return joinTruthy(
     "\n\n",
     says ? subject : clip(`Change ${namesOf(changes)}`, SUBJECT),
     bodyOf(report, subject),
@@ -190,8 +190,8 @@ function pasteable(first: string, second: string, atBreak = ""): string {
   return `\n  ${first}${first.length + second.length + 3 > SCREEN_WIDTH ? `${atBreak}\n    ` : " "}${second}`;
 }
 
-function allNames(lead: string, paths: string[]): Part {
+function allNames(lead: string, paths: string[]): MaybeText {
   const shown = paths.slice(0, REMEMBERED_PATHS).map((path) => oneLine(fromBytes(path)));
   const more = paths.length - shown.length;
-  return shown.length && `${lead}: ${joined(", ", ...shown, more && `and ${more} more`)}`;
+  return shown.length && `${lead}: ${joinTruthy(", ", ...shown, more && `and ${more} more`)}`;
 }

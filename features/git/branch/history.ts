@@ -1,7 +1,7 @@
 // Reads the rounds that were kept from the chain.
-import { headOfOlderChain, roleOfOlderCommit } from "../../older.ts";
 import { type Role, ROLE_TRAILER } from "../chain.ts";
 import { type Change, fieldsOf, fileMode } from "../entries.ts";
+import { headOfOlderChain, roleOfOlderCommit } from "../older.ts";
 import { Repository } from "../repository.ts";
 
 /** A round that was not taken back. `at` is its place in the chain. */

@@ -2,8 +2,8 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import test from "node:test";
 import { fullHelp, SHORT_HELP } from "../../../features/command/help.ts";
-import { mergeOptions, OPTION_ROWS } from "../../../features/command/options.ts";
 import { parseCommand } from "../../../features/command/parse.ts";
+import { mergeOptions, OPTION_ROWS } from "../../../features/options/table.ts";
 
 const jobs = (text) =>
   [...text.replace(/\n {4}--/g, " --").matchAll(/^ *\/loop ([A-Z].* --max-cost \d+)/gm)].map(([, typed]) =>

@@ -1,8 +1,8 @@
 import { complete } from "../../../features/command/help.ts";
-import { mergeOptions } from "../../../features/command/options.ts";
 import { parseCommand } from "../../../features/command/parse.ts";
 import { commandMeant, unknownCommand } from "../../../features/command/slips.ts";
 import { fillTemplate } from "../../../features/command/templates.ts";
+import { mergeOptions } from "../../../features/options/table.ts";
 import { asksToStop } from "../../../features/remote/messages.ts";
 import { Refusal } from "../../../index.ts";
 import assert from "node:assert/strict";

@@ -32,8 +32,8 @@ test("a .git that is moved away at any moment is not made again, so it can be mo
   const workerData = { home: join(cwd, ".git"), away: join(cwd, "away"), over };
   const mover = new Worker(MOVER, { eval: true, workerData });
   await once(mover, "online");
-  while (!Atomics.load(over, 0)) repository.own("journal");
+  while (!Atomics.load(over, 0)) repository.privatePath("journal");
   await once(mover, "exit");
-  assert.equal(repository.own("journal"), join(repository.folder, "journal"));
+  assert.equal(repository.privatePath("journal"), join(repository.folder, "journal"));
   assert.ok(existsSync(repository.folder));
 });

@@ -1,16 +1,16 @@
 import assert from "node:assert/strict";
 import test from "node:test";
 import fc from "fast-check";
-import { judgedRound } from "../../../features/rounds/judge.ts";
+import { judgedRound } from "../../../features/policy/judge.ts";
 import { patched } from "../../../features/rounds/state.ts";
-import { CALM, checked, measured, over, started, stepOf, table } from "../../harness/states.js";
+import { EPOCH, checked, measured, over, started, stepOf, table } from "../../harness/states.js";
 
 const ready = (result, options) =>
   measured(started({ check: "c", "keep-best": true, "max-time": 10, ...options }), result);
 const ended = (state, found) => ({ ...over(state, {}, found), tree: { start: "a", end: "b" } });
 const round = (found) => ended(ready(checked(true, 5)), found);
 const ranked = (score, found) => patched(measured(round({ files: 1 }), checked(true, score)), { found });
-const seen = (state) => ({ ...state, seenIn: CALM });
+const seen = (state) => ({ ...state, seenIn: EPOCH });
 const fault = (count) => ({ fault: { task: "commit", text: "", count, at: 1000 } });
 
 table("the steps after a round", ([state, more]) => stepOf(state, more), [
@@ -18,11 +18,11 @@ table("the steps after a round", ([state, more]) => stepOf(state, more), [
   [[seen(round())], "countFiles"],
   [[round({ files: 1 })], "resume"],
   [[seen(round({ files: 1 }))], "check"],
-  [[{ ...seen(round({ files: 1 })), checkIn: CALM }], "check"],
-  [[{ ...seen(round({ files: 1 })), checkIn: CALM }, { calm: CALM + 1 }], "recount"],
+  [[{ ...seen(round({ files: 1 })), checkIn: EPOCH }], "check"],
+  [[{ ...seen(round({ files: 1 })), checkIn: EPOCH }, { epoch: EPOCH + 1 }], "recount"],
   [[{ ...seen(round({ files: 1 })), remeasure: true }], "setAside"],
   [[round({ files: 1, aside: true })], "bringBack"],
-  [[{ ...ranked(1), checkIn: CALM, checkIsOver: true }], "recount"],
+  [[{ ...ranked(1), checkIn: EPOCH, checkIsOver: true }], "recount"],
   [[ranked(1)], "commit"],
   [[ranked(1, { committed: true })], "takeBack"],
   [[ranked(9, { committed: true })], "judge"],

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import { isHopeless } from "../../../features/headless.ts";
+import { isHopeless } from "../../../features/runtime/headless.ts";
 import { errorKind, readReset, readRetryAfter } from "../../../index.ts";
 import { table } from "../../harness/states.js";
 import errors from "../../fixtures/provider-errors.json" with { type: "json" };

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import { handedOver } from "../../../features/handover.ts";
+import { handedOver } from "../../../features/policy/handover.ts";
 import { afterCompaction, woken } from "../../../index.ts";
 import { after, broke, over, started, stepOf, table } from "../../harness/states.js";
 
@@ -33,7 +33,7 @@ const overflow = (more, state = plain) => broke(state, { kind: "overflow", ...mo
 const poisoned = (repeats, handovers, state) => broke(state, { kind: "poisoned", repeats, handovers });
 table("an error's cure", ([state, more]) => stepOf(state, more), [
   [[overflow()], "compact"],
-  [[overflow(), { cramped: true }], "handOver"],
+  [[overflow(), { smallWindow: true }], "handOver"],
   [[overflow({}, started({ fresh: true }))], "handOver"],
   [[afterCompaction(overflow(), undefined, 1000)], "send"],
   [[afterCompaction(overflow(), "Nothing to compact", 1000)], "handOver"],

@@ -1,10 +1,10 @@
 import assert from "node:assert/strict";
 import test from "node:test";
 import { visibleWidth } from "@earendil-works/pi-tui";
+import { INITIAL } from "../../../features/policy/stored.ts";
 import { fullStatusLine } from "../../../features/report/live.ts";
 import { statusReport } from "../../../features/report/status.ts";
 import { roundsTable } from "../../../features/report/table.ts";
-import { INITIAL } from "../../../features/stored.ts";
 import { emptyLog, started } from "../../harness/states.js";
 
 const SCREEN = { width: 78, height: 16 };

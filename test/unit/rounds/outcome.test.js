@@ -1,9 +1,9 @@
 // Reading rounds from a session's entries.
-import { turnedOn } from "../../../features/command/start.ts";
-import { openedRound } from "../../../features/rounds/judge.ts";
+import { openedRound } from "../../../features/policy/judge.ts";
+import { INITIAL } from "../../../features/policy/stored.ts";
+import { turnedOn } from "../../../features/policy/turn-on.ts";
 import { headline } from "../../../features/rounds/replies.ts";
 import { workIn } from "../../../features/rounds/work.ts";
-import { INITIAL } from "../../../features/stored.ts";
 import { readRounds } from "../../../index.ts";
 import assert from "node:assert/strict";
 import test from "node:test";

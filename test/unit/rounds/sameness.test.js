@@ -1,5 +1,5 @@
-import { judgedRound, openedRound } from "../../../features/rounds/judge.ts";
-import { gistOf, Repeats } from "../../../features/rounds/sameness.ts";
+import { judgedRound, openedRound } from "../../../features/policy/judge.ts";
+import { outputHash, Repeats } from "../../../features/rounds/sameness.ts";
 import { readRounds } from "../../../index.ts";
 import assert from "node:assert/strict";
 import test from "node:test";
@@ -56,7 +56,7 @@ test("a cycle of up to ten calls is a circle, and a new call ends it", () => {
   assert.deepEqual([cycle(1), cycle(10), cycle(11), [...cycle(2), "new"]].map(circling), [100, 91, 1, 1]);
 });
 
-table("outputs are the same", ([a, b]) => gistOf(a) === gistOf(b), [
+table("outputs are the same", ([a, b]) => outputHash(a) === outputHash(b), [
   ...[
     ["Tue Dec 29 23:06:02 UTC 2026", "Tue Dec 29 23:07:11 UTC 2026"],
     ["2026-12-29T23:06:02.123Z down", "2026-12-30T00:00:01.9Z down"],
@@ -81,7 +81,7 @@ table("outputs are the same", ([a, b]) => gistOf(a) === gistOf(b), [
   ].map((pair) => [pair, false]),
 ]);
 
-table("a percentage", ([a, b]) => gistOf(a) === gistOf(b), [
+table("a percentage", ([a, b]) => outputHash(a) === outputHash(b), [
   [["Duration 231ms (transform 41%)", "Duration 198ms (transform 7.5%)"], true],
   [["Coverage 41%\nDuration 231ms", "Coverage 47%\nDuration 198ms"], false],
 ]);

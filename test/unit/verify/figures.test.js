@@ -6,8 +6,8 @@ import figures from "../../fixtures/figures.json" with { type: "json" };
 import { table } from "../../harness/states.js";
 
 function read(text, name, unit = null) {
-  const sighting = findFigure(text, name);
-  return sighting ? scoreOf(sighting, unit) : {};
+  const scoreLine = findFigure(text, name);
+  return scoreLine ? scoreOf(scoreLine, unit) : {};
 }
 
 test("lines as tools print them", () => {

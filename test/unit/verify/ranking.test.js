@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import { turnedOn } from "../../../features/command/start.ts";
-import { judgedRound, openedRound } from "../../../features/rounds/judge.ts";
+import { judgedRound, openedRound } from "../../../features/policy/judge.ts";
+import { turnedOn } from "../../../features/policy/turn-on.ts";
 import { patched } from "../../../features/rounds/state.ts";
 import {
   checked,

@@ -1,0 +1,56 @@
+// --file: a specification that the model is told to read.
+import {
+  type HintRow,
+  isFile,
+  Loop,
+  type MaybeText,
+  type Moment,
+  type Options,
+  type State,
+  type Step,
+  withHint,
+} from "../../index.ts";
+import { expandPath } from "../util/files.ts";
+
+export const FILE_HINTS = {
+  noFile: {
+    says: ({ options }) => `${options.file} is missing. Restore it if you can, or else work to the goal.`,
+  },
+} satisfies Record<string, HintRow>;
+
+declare module "../../index.ts" {
+  interface Hints {
+    file: keyof typeof FILE_HINTS;
+  }
+  interface Facts {
+    noFile?: boolean;
+  }
+}
+
+export function lacksFile({ file }: Options, cwd: string): boolean {
+  return Boolean(file) && !isFile(expandPath(cwd, file ?? ""));
+}
+
+export function fileAdvice({ options: { file }, notes }: State): MaybeText {
+  return file && !notes.includes("noFile") && `Read the specification in ${file} and work to it.`;
+}
+
+/** Keeps the note true of the coming instruction. */
+export function fileStep({ notes }: State, { noFile = false }: Moment): Step | undefined {
+  if (notes.includes("noFile") === noFile) return undefined;
+  const others = notes.filter((hint) => hint !== "noFile");
+  return {
+    do: "update",
+    name: "file",
+    update: (state) => withHint({ ...state, notes: others }, noFile && "noFile"),
+  };
+}
+
+export function hookFile({ store, display, driver, events }: Loop): void {
+  events.on("shown", () => {
+    const { options, notes } = store.state;
+    const warning =
+      notes.includes("noFile") && `--file ${options.file} has disappeared. The model is told so.`;
+    if (driver.mode.is === "round") display.warnOnce("file", warning);
+  });
+}

@@ -1,0 +1,101 @@
+// --unstick within a round: cuts it short when it repeats itself, and changes what is requested.
+import * as Ai from "@earendil-works/pi-ai";
+import { isInstruction, Loop, type Message, NO_REPLY, type State, statusIn } from "../../index.ts";
+import { WorkingTree } from "../git/working-tree.ts";
+import { HangDetector } from "../limits/hangs.ts";
+import { unsticks } from "../options/table.ts";
+import type { Patch } from "../rounds/state.ts";
+import { service } from "../util/service.ts";
+import { feedStream, isDegenerate, NEW_STREAM, REPEATS, runDetector, STREAM } from "./detectors.ts";
+import { PENALTY } from "./escalation.ts";
+
+/** Owns what is known of the running stream. */
+class Repetition {
+  private stream = NEW_STREAM;
+  private runs = runDetector(STREAM.run);
+
+  isDegenerate(event: Ai.AssistantMessageEvent): boolean {
+    if (event.type.endsWith("_start")) {
+      this.stream = NEW_STREAM;
+      this.runs = runDetector(event.type === "toolcall_start" ? STREAM.dataRun : STREAM.run);
+    }
+    if (!("delta" in event)) return false;
+    if (event.type !== "toolcall_delta") this.stream = feedStream(this.stream, event.delta);
+    return this.runs(event.delta) || isDegenerate(this.stream);
+  }
+}
+
+/** A test that is rerun between edits by shell commands is no repetition, so the tree is asked. */
+async function repeatsCall(loop: Loop): Promise<boolean> {
+  const { repeats, ended } = service(loop, HangDetector);
+  if (!ended || ended.times < REPEATS.call) return false;
+  if (ended.inARow >= REPEATS.call || !(await service(loop, WorkingTree).haveChanged())) return true;
+  repeats.filesChanged();
+  return false;
+}
+
+/** A weak model copies its own replies, so it is not shown those that were a whole round without a tool call. */
+export function withoutToollessReplies(messages: Message[], { options }: State): Message[] {
+  if (!unsticks(options)) return messages;
+  return messages.map((message, i) => {
+    if (message.role !== "assistant" || !isInstruction(messages[i - 1])) return message;
+    return message.content.some(({ type }) => type === "toolCall")
+      ? message
+      : { ...message, content: [NO_REPLY] };
+  });
+}
+
+/** A request's body, as far as this feature reads it. */
+interface Payload {
+  tools?: unknown[];
+  thinking?: { type?: string };
+  config?: { tools?: unknown[] };
+}
+
+/** The fields that make a request answer with a tool call, where its API has any. */
+function requiringCall(api: string, { tools, thinking, config }: Payload): object {
+  if (config?.tools?.length)
+    return { config: { ...config, toolConfig: { functionCallingConfig: { mode: "ANY" } } } };
+  if (!tools?.length) return {};
+  if (/openai|responses/.test(api)) return { tool_choice: "required" };
+  const thinks = thinking && thinking.type !== "disabled";
+  return api === "anthropic-messages" && !thinks ? { tool_choice: { type: "any" } } : {};
+}
+
+function unstickingPayload({ driver, store, tracker, ctx }: Loop, payload: Payload): object | undefined {
+  const { options, iteration, toolless, penaltyUntil, unforced, loan, failure } = store.state;
+  // Whatever its status, an error that comes again may be about these fields.
+  if (!driver.on || !unsticks(options) || loan || (failure?.repeats ?? 0) > 1) return undefined;
+  const api = ctx.model?.api ?? "";
+  const forces = driver.mode.is === "round" && toolless > 0 && tracker.tools.count === 0 && !unforced;
+  const penalises = iteration <= penaltyUntil && api === "openai-completions";
+  return {
+    ...payload,
+    ...(forces ? requiringCall(api, payload) : {}),
+    ...(penalises ? { frequency_penalty: PENALTY.size, presence_penalty: PENALTY.size } : {}),
+  };
+}
+
+/** The penalties, or the required call, may be the very thing that is rejected. A router says so with a 404. */
+export function requestsAfterError({ failure, toolless, unforced, options }: State): Patch {
+  const rejected = failure && (failure.kind === "poisoned" || statusIn(failure.text) === 404);
+  return rejected && unsticks(options) ? { penaltyUntil: 0, unforced: unforced || toolless > 0 } : {};
+}
+
+export function hookUnstick(loop: Loop): void {
+  const { pi, driver, store } = loop;
+  const watched = (): boolean => driver.mode.is === "round" && unsticks(store.state.options);
+
+  pi.on("before_provider_request", ({ payload }) => unstickingPayload(loop, payload as Payload));
+  pi.on("message_update", ({ assistantMessageEvent: event }) => {
+    if (watched() && service(loop, Repetition).isDegenerate(event)) driver.cut("degenerate");
+  });
+  // A short stream can end before the abort reaches it. Only an aborted reply stays out of later requests.
+  pi.on("message_end", ({ message }) => {
+    const isDiscarded = message.role === "assistant" && loop.tracker.run.cut === "degenerate";
+    return isDiscarded ? { message: { ...message, stopReason: "aborted" as const } } : undefined;
+  });
+  pi.on("tool_execution_end", async ({ parentToolCallId }) => {
+    if (watched() && !parentToolCallId && (await repeatsCall(loop))) driver.cut("repeating");
+  });
+}

@@ -1,0 +1,88 @@
+// Reading files that may be missing, huge or not files at all.
+import { hash } from "node:crypto";
+import * as fs from "node:fs";
+import { homedir } from "node:os";
+import { basename, dirname, join, relative, resolve, sep } from "node:path";
+import * as Pi from "@earendil-works/pi-coding-agent";
+import { attempt, fromJson, statOf } from "../../index.ts";
+
+export const PROGRESS_FILE = "PROGRESS.md";
+
+export function isProgress(path: string): boolean {
+  return path.split(/[/\\]/).at(-1) === PROGRESS_FILE;
+}
+
+export function expandPath(cwd: string, path: string): string {
+  return resolve(cwd, path.replace(/^~(?=\/)/, homedir));
+}
+
+/** Paths in the state and in messages have forward slashes on every platform. */
+export const relativePath = (from: string, to: string): string => relative(from, to).replaceAll(sep, "/");
+
+export function namesIn(folder: fs.PathLike): string[] {
+  return attempt(() => fs.readdirSync(folder, "latin1")) ?? [];
+}
+
+export const realPath = (path: string): string => (statOf(path) ? fs.realpathSync(path) : path);
+
+/** The same for a file that need not exist yet. */
+export function trueName(path: string): string {
+  return statOf(path) || dirname(path) === path
+    ? realPath(path)
+    : join(trueName(dirname(path)), basename(path));
+}
+
+export const isBelow = (folder: string, path: string): boolean =>
+  join(path, sep).startsWith(join(folder, sep));
+
+/** The root of the working tree that a folder is in. */
+export function workingTreeOf(folder: string): string | undefined {
+  if (fs.existsSync(join(folder, ".git"))) return folder;
+  return dirname(folder) === folder ? undefined : workingTreeOf(dirname(folder));
+}
+
+/** The same, but a submodule belongs to the working tree whose .gitmodules lists it. */
+export function outerTreeOf(folder: string): string | undefined {
+  const tree = workingTreeOf(folder);
+  const outer = tree && workingTreeOf(dirname(tree));
+  if (!tree || !outer || outer === tree) return tree;
+  const modules = peek(join(outer, ".gitmodules"), "start", Infinity).toString();
+  const paths = Array.from(modules.matchAll(/^\s*path\s*=\s*"?(.*?)"?\s*$/gm), ([, path]) => path);
+  return paths.includes(relativePath(outer, tree)) ? outerTreeOf(outer) : tree;
+}
+
+/** Whether a path is in the project once its links are followed: in the working tree or, without git, in `cwd`. */
+export function isInside(cwd: string, path: string): boolean {
+  const root = workingTreeOf(realPath(cwd)) ?? realPath(cwd);
+  return isBelow(root, realPath(resolve(cwd, path)));
+}
+
+/** Up to `bytes` from one end of a regular file; nothing if it cannot be read. */
+export function peek(path: string, end: "start" | "end", bytes: number): Buffer {
+  const stat = statOf(path);
+  const content = Buffer.alloc(stat?.isFile() ? Math.min(bytes, stat.size) : 0);
+  if (!stat || content.length === 0) return content;
+  let file: number | undefined;
+  try {
+    file = fs.openSync(path, "r");
+    return content.subarray(
+      0,
+      fs.readSync(file, content, { position: end === "start" ? 0 : stat.size - content.length }),
+    );
+  } catch {
+    return Buffer.alloc(0);
+  } finally {
+    if (file !== undefined) fs.closeSync(file);
+  }
+}
+
+/** For files that the loop itself has written. */
+export function readJson<Content>(path: string): Content | undefined {
+  return fromJson(peek(path, "start", Infinity).toString()) as Content | undefined;
+}
+
+/** A path outside the project for what the loop keeps of it. Two projects may use one session id. */
+export function privateFile({ sessionManager, cwd }: Pi.ExtensionContext): string {
+  const name = `${sessionManager.getSessionId()}-${hash("sha1", cwd).slice(0, 8)}`;
+  return join(Pi.getAgentDir(), "sessions", "pi-loop-files", name);
+}

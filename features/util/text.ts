@@ -1,0 +1,54 @@
+// Small pieces of text that many features read or write.
+import { oneLine, UNIT_SECONDS } from "../../index.ts";
+
+/** Characters: of names or a line inside a message, of a commit's subject, of a report, and of a screen's line. */
+export const QUOTED = 150;
+export const SUBJECT = 72;
+export const LONGEST_REPORT = 4000;
+export const SCREEN_WIDTH = 78;
+
+export function tail(text: string, most: number): string {
+  return text.slice(Math.max(0, text.length - Math.floor(most))).toWellFormed();
+}
+
+export function listed(paths: string[]): string {
+  return oneLine([...new Set(paths)].join(", "), QUOTED);
+}
+
+export const quotedLines = (text: string): string => text.replace(/^/gm, "> ");
+
+export function quote(value: string | number | boolean): string {
+  return `"${String(value).replace(/["\\]/g, "\\$&")}"`;
+}
+
+/** Any text as one word of a POSIX shell. */
+export const singleQuoted = (text: string): string => `'${text.replaceAll("'", "'\\''")}'`;
+
+export const shellWord = (text: string): string => (/^[\w./:@+-]+$/.test(text) ? text : singleQuoted(text));
+
+/** Splits at spaces. A quote that opens a word keeps its spaces, as in Pi's prompt templates. */
+export function splitWords(text: string): string[] {
+  const words = text.matchAll(/(["'])((?:\\\1|(?!\1)[^])*)\1(\S*)|\S+/g);
+  return [...words].map(([word, mark, inner = "", rest]) =>
+    mark ? inner.replaceAll(`\\${mark}`, mark) + rest : word,
+  );
+}
+
+export function writeDuration(seconds: number): string {
+  let text = "";
+  let left = seconds;
+  for (const [unit, size] of Object.entries(UNIT_SECONDS)) {
+    const amount = unit === "s" ? Number(left.toFixed(3)) : Math.floor(left / size);
+    if (amount > 0) text += amount + unit;
+    left -= amount * size;
+  }
+  return text || "0s";
+}
+
+export const roughly = (seconds: number): string => writeDuration(Math.round(seconds));
+
+export function clockTime(at: number, now: number): string {
+  const day = { day: "numeric", month: "short" } as const;
+  const today = new Date(at).toDateString() === new Date(now).toDateString();
+  return new Date(at).toLocaleString("en-GB", { hour: "2-digit", minute: "2-digit", ...(today ? {} : day) });
+}

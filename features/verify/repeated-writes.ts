@@ -1,0 +1,30 @@
+// A model that has written its failed code again no longer gets to see it.
+import { Loop, type RoundResult, type State } from "../../index.ts";
+import type { Patch } from "../rounds/state.ts";
+
+/**
+ * An edit tool has written again what it wrote in a recent round, the round did nothing else that is new, and the
+ * check fails. While that code stays in view, the model will write it again.
+ */
+export function isRepeatedWrite({ passed, repeated, edited, sameEdits, files }: RoundResult): boolean {
+  return passed === false && Boolean((repeated && edited) || (sameEdits && files === 0));
+}
+
+/** From the first copy on, a handover follows every red round. Under --watch, a green check ends that. */
+export function judgeRepeatedWrites({ outcome, found, options, copying }: State): Patch {
+  const copies =
+    (copying && !(options.watch && found.passed)) ||
+    Boolean(outcome && isRepeatedWrite({ ...outcome, ...found }));
+  return { copying: copies, wipe: copies && found.passed === false };
+}
+
+export function hookRepeatedWrites({ store, display, events }: Loop): void {
+  let copied = store.state.copying;
+  events.on("judged", () => {
+    const { copying, iteration, options } = store.state;
+    if (copying && !copied && !options.fresh) {
+      display.warn(`Round ${iteration} wrote failed code again, so each red round now ends in a handover.`);
+    }
+    copied = copying;
+  });
+}
