@@ -3,12 +3,12 @@ import { Type } from "typebox";
 import { field, FIELDS, formatOf, orNull, OUTCOME, type State } from "../../index.ts";
 import { GIT_FIELDS, GIT_FINDINGS } from "../git/state.ts";
 import { OPTION_ROWS } from "../options/table.ts";
-import { CHANGED_FIELDS } from "../report/changed.ts";
 import { MORE_OUTCOME, ROUND_FIELDS, ROUND_FINDINGS, ROW } from "../rounds/state.ts";
 import { LOAN_FIELDS } from "../unstick/borrowed-model.ts";
 import { UNSTICK_FIELDS } from "../unstick/escalation.ts";
 import { VERIFY_FIELDS, VERIFY_FINDINGS } from "../verify/state.ts";
 import { isWatching } from "../verify/watch.ts";
+import { CHANGED_FIELDS } from "./changed.ts";
 
 const optional = (fields: Type.TProperties): Type.TProperties => Type.Partial(Type.Object(fields)).properties;
 const FINDINGS = optional({ ...ROUND_FINDINGS, ...VERIFY_FINDINGS, ...GIT_FINDINGS });

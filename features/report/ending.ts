@@ -17,6 +17,7 @@ import { gitEnding, usersEditsLine } from "../git/words.ts";
 import { ENDINGS, exitCode, reasonFor } from "../limits/endings.ts";
 import { answeredRounds, usedSoFar } from "../limits/limits.ts";
 import { endsWhenMet } from "../options/table.ts";
+import { changedLine } from "../policy/changed.ts";
 import { Messages } from "../remote/messages.ts";
 import type { Totals } from "../rounds/ledger.ts";
 import { earlierBlocks, notesText } from "../rounds/notes.ts";
@@ -28,7 +29,6 @@ import { shellWord } from "../util/text.ts";
 import { remainingDoubts } from "../verify/doubts.ts";
 import { checkEnding, scoreTotals } from "../verify/report.ts";
 import { currentResult } from "../verify/state.ts";
-import { changedLine } from "./changed.ts";
 import { roundsTable } from "./table.ts";
 
 const RESULT_ENTRY = "pi-loop-result";

@@ -4,7 +4,7 @@ import { resolve } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import { Loop, LoopPart, messagesIn, type State, statOf } from "../../index.ts";
 import { LARGEST_UNTRACKED } from "../git/ignored.ts";
-import { checkedOutSince, HeadMark, headMark } from "../git/moves.ts";
+import { checkedOutSince, headMark, HeadMark } from "../git/moves.ts";
 import { RACY_MS } from "../git/scan.ts";
 import { commitsSince, projectFiles } from "../git/stamps.ts";
 import { takenForUsers } from "../git/state.ts";
