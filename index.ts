@@ -13,7 +13,8 @@ import { execFileSync } from "node:child_process";
 import { hash } from "node:crypto";
 import { EventEmitter } from "node:events";
 import * as fs from "node:fs";
-import { join } from "node:path";
+import { createServer } from "node:net";
+import { join, sep } from "node:path";
 import { setImmediate as nextTick, setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual, stripVTControlCharacters } from "node:util";
 import * as Ai from "@earendil-works/pi-ai";
@@ -33,6 +34,7 @@ export type MaybeText = string | false | 0 | null | undefined;
 
 /** Characters of a goal, an error or a line of output, where it is shown in one line. */
 export const LINE = 300;
+export const WINDOWS = process.platform === "win32";
 
 export function joinTruthy(separator: string, ...parts: MaybeText[]): string {
   return parts.filter(Boolean).join(separator);
@@ -226,7 +228,7 @@ export interface Features {
   // What is stored
   format: Format;
   /** What the package adds to the log of a session that has no entry yet. */
-  moreLog?(): Partial<Log>;
+  moreLog?: () => Partial<Log>;
   /** Sees each entry of the session after the log has. `change` is what it did to the state. */
   fold?(log: Log, entry: Pi.SessionEntry, change?: Partial<State>): void;
   /** The record that is written for a change of the state, if any. */
@@ -856,7 +858,9 @@ const GOAL_HEADING = "## Goal\n";
 
 const ESC_HINT = "Esc does not stop the loop. /loop-off-now does.";
 export const HELD_UP = "The loop waits, and sends nothing, until this is mended:";
-export const RESUME = "Resume with: pi -p --continue /loop";
+/** Print mode in the user's shell. Git Bash, which sets MSYSTEM, would take /loop for a path. */
+export const PI_PRINT = `${process.env.MSYSTEM ? "MSYS_NO_PATHCONV=1 " : ""}pi -p`;
+export const RESUME = `Resume with: ${PI_PRINT} --continue /loop`;
 export const UNREADABLE =
   "A record of the loop is damaged or from a newer version, so a limit or a stop may be lost. The loop stays off until you give it a goal again: /loop <goal> [options]";
 const IN_THE_PACKAGE = `the pi-loop package, and this is its index.ts alone. Delete ${import.meta.filename}, which would hide the package, and run: pi install git:<pi-loop's URL>`;
@@ -865,9 +869,7 @@ function unknownOptions(names: string[]): string {
   return `The stored loop has --${names.join(", --")}, which this copy of pi-loop does not know, so it stays off here. Options need the whole package, in a version that has them. /loop <goal> starts a new loop without them.`;
 }
 
-export function countdown(seconds: number): string {
-  return `↻ ${Math.max(1, Math.ceil(seconds))}s`;
-}
+export const countdown = (seconds: number): string => `↻ ${Math.max(1, Math.ceil(seconds))}s`;
 
 export interface Tools {
   count: number;
@@ -919,9 +921,7 @@ export interface End {
   detail: string;
 }
 
-export function modelName(model: Model): string {
-  return `${model.provider}/${model.id}`;
-}
+export const modelName = (model: Model): string => `${model.provider}/${model.id}`;
 
 function overflowAdvice({ failure }: State, model?: Model): string {
   const window =
@@ -1133,14 +1133,8 @@ export interface Log {
   damaged: boolean; // A record that could not be read came after the user last gave a goal.
 }
 
-export function emptyLog(features: Features): Log {
-  return {
-    state: features.format.initial,
-    goals: [],
-    onDisk: false,
-    damaged: false,
-    ...features.moreLog?.(),
-  } as Log;
+export function emptyLog({ format, moreLog }: Features): Log {
+  return { state: format.initial, goals: [], onDisk: false, damaged: false, ...moreLog?.() } as Log;
 }
 
 function isStateEntry(entry: Pi.SessionEntry): entry is Pi.CustomEntry {
@@ -1182,11 +1176,11 @@ export function foldAll(entries: Pi.SessionEntry[], features: Features): Log {
   return log;
 }
 
+/** A path without links, and in the case that the disk has. One that does not exist stays as it is. */
+export const realPath = (path: string): string => attempt(() => fs.realpathSync.native(path)) ?? path;
 export const statOf = (path: string): fs.Stats | undefined => attempt(() => fs.statSync(path));
 
-export function isFile(path: string): boolean {
-  return statOf(path)?.isFile() ?? false;
-}
+export const isFile = (path: string): boolean => statOf(path)?.isFile() ?? false;
 
 export function entriesIn(file = ""): Pi.SessionEntry[] {
   if (!isFile(file)) return [];
@@ -1234,15 +1228,26 @@ function birthOf(pid: number): string {
   return started?.toString().replace(/\W/g, "") ?? "";
 }
 
+/** Windows has neither. There the owner listens on a pipe with this name, which is gone once the process is. */
+const pipeOf = (pid: number, birth: string): string => String.raw`\\.\pipe\pi-loop-${pid}-${birth}`;
+
 export function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
   const { pid } = process;
-  const session = sessionManager.getSessionId();
-  return defined({ session, pid, birth: birthOf(pid), boot: bootId(), since: Date.now() });
+  const birth = WINDOWS ? `${Math.round(performance.timeOrigin)}` : birthOf(pid);
+  const server = WINDOWS ? createServer((socket) => socket.destroy()).unref() : undefined;
+  server?.on("error", () => {}).listen(pipeOf(pid, birth)); // From the second call on, the name is in use.
+  return defined({ session: sessionManager.getSessionId(), pid, birth, boot: bootId(), since: Date.now() });
 }
 
 export function isOtherLivePi({ pid, birth, boot }: Owner): boolean {
   if (!pid || pid === process.pid || (boot && boot !== bootId())) return false;
-  return attempt(() => process.kill(pid, 0)) === true && birthOf(pid) === birth;
+  if (!WINDOWS) return attempt(() => process.kill(pid, 0)) === true && birthOf(pid) === birth;
+  try {
+    fs.closeSync(fs.openSync(pipeOf(pid, birth), "r"));
+    return true;
+  } catch (error) {
+    return (error as NodeJS.ErrnoException).code !== "ENOENT";
+  }
 }
 
 /** Tells other Pis where a loop is, even if its session is elsewhere, damaged or unsaved. */
@@ -1418,9 +1423,10 @@ function writable(session: Pi.ExtensionContext["sessionManager"]): Pi.SessionMan
   return session as Pi.SessionManager;
 }
 
-/** Embedded through the SDK, the process is the host's: its arguments, signals and exit code too. */
+/** Whether this process runs Pi's own script or binary. Under the SDK, its arguments and exit code are the host's. */
 export function isPiItself(): boolean {
-  return /^pi(?:-rpc)?$/.test(process.title);
+  const isInPi = (path = ""): boolean => realPath(path).startsWith(realPath(Pi.getPackageDir()) + sep);
+  return process.env.PI_CODING_AGENT === "true" && [process.argv[1], process.execPath].some(isInPi);
 }
 
 /** The SDK's `dispose()` sends no event. It only makes every later call throw. */
@@ -1493,9 +1499,7 @@ function openingWarnings({ pi, ctx }: Host): string[] {
   return warnings;
 }
 
-export function isVirtual(model?: Model): boolean {
-  return model?.api === "pi-virtual";
-}
+export const isVirtual = (model?: Model): boolean => model?.api === "pi-virtual";
 
 // ── Display ─────────────────────────────────────────────────────────────────────────────────────
 

@@ -14,7 +14,9 @@ export class CommandQueue extends LoopPart {
   }
 
   dropStarts(): void {
-    this.starts.abort(new Refusal("A stop has overtaken a /loop command, which was dropped."));
+    this.starts.abort(
+      new Refusal("A /loop command was still waiting when you stopped the loop, so it was dropped."),
+    );
     this.starts = new AbortController();
   }
 

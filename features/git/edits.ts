@@ -1,8 +1,9 @@
 // Follows Pi's `edit` and `write` tools through the one file that they name, which spares two snapshots.
 import * as fs from "node:fs";
 import { resolve } from "node:path";
+import { realPath } from "../../index.ts";
 import type { State } from "../../index.ts";
-import { realPath, relativePath, trueName } from "../util/files.ts";
+import { relativePath, trueName } from "../util/files.ts";
 import {
   type Entries,
   type Entry,

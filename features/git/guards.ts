@@ -257,7 +257,7 @@ export class GuardedFiles extends RoundFiles {
     const text = joinTruthy(
       "\n",
       `${what} was taken back: ${this.wayBack(undone, result)}`,
-      this.patch.found.left && `It has left ${this.patch.found.left}.`,
+      this.patch.found.left && `This could not be taken back: ${this.patch.found.left}.`,
       users &&
         `${users} was there before the loop, and is untracked. To exempt such a file, add it to .git/info/exclude.`,
       this.patch.found.strayed && "HEAD or the index still holds that work. The model is told so.",

@@ -1,10 +1,11 @@
 // What stays out of every snapshot: what git ignores, and Pi's own files.
 import * as fs from "node:fs";
 import { homedir } from "node:os";
-import { basename, join, posix, relative, resolve, sep } from "node:path";
+import { basename, join, posix, resolve } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import type { State } from "../../index.ts";
-import { namesIn, peek, workingTreeOf } from "../util/files.ts";
+import { realPath } from "../../index.ts";
+import { namesIn, peek, relativePath, workingTreeOf } from "../util/files.ts";
 import { fieldsOf, fromBytes, toBytes, UNCOVERED } from "./entries.ts";
 import { Repository } from "./repository.ts";
 
@@ -158,8 +159,7 @@ export function piFiles(
   ] as const;
   const tests = folders.flatMap(([folder, files]) => {
     if (!fs.existsSync(folder)) return [];
-    const from = (path: string): string =>
-      relative(fs.realpathSync(path), fs.realpathSync(folder)).replaceAll(sep, "/");
+    const from = (path: string): string => relativePath(realPath(path), realPath(folder));
     const [inside, holdsProject] = [toBytes(from(root)), /^[./]*$/.test(from(cwd))];
     const prefix = inside && `${inside}/`;
     return (path: string): boolean =>

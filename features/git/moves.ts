@@ -2,8 +2,8 @@
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { type Static, Type } from "typebox";
-import { Text } from "../../index.ts";
-import { namesIn, peek, realPath } from "../util/files.ts";
+import { realPath, Text } from "../../index.ts";
+import { namesIn, peek } from "../util/files.ts";
 import { differences } from "./entries.ts";
 import { Repository } from "./repository.ts";
 

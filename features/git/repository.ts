@@ -7,7 +7,7 @@ import { tmpdir } from "node:os";
 import { join, posix } from "node:path";
 import { buffer } from "node:stream/consumers";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { isFile, oneLine } from "../../index.ts";
+import { isFile, oneLine, WINDOWS } from "../../index.ts";
 import { PROGRESS_FILE } from "../util/files.ts";
 import {
   type Change,
@@ -53,7 +53,7 @@ export async function gitBytes(args: string[], { cwd, env, input = "" }: GitCall
   const child = spawn("git", [...config.flatMap((setting) => ["-c", setting]), ...args], {
     cwd,
     env: { ...Object.fromEntries(inherited), GIT_OPTIONAL_LOCKS: "0", GIT_NO_REPLACE_OBJECTS: "1", ...env },
-    detached: process.platform !== "win32",
+    detached: !WINDOWS,
     signal: AbortSignal.timeout(GIT_SECONDS * 1000),
   });
   child.stdin.on("error", () => {}).end(input, "latin1");

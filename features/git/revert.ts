@@ -1,6 +1,7 @@
 // Changes the working tree back to what a snapshot holds.
 import * as fs from "node:fs";
 import { basename, dirname, join, posix } from "node:path";
+import { relativePath } from "../util/files.ts";
 import {
   type Change,
   type Entries,
@@ -14,8 +15,23 @@ import {
 import { HALF_WRITTEN, lstatOf } from "./ignored.ts";
 import { makeBelow, Repository } from "./repository.ts";
 
-/** Gives each path the `from` side of its change. Says what had to be moved out of the way, and where. */
-export async function revert(
+/** Gives each path the `from` side of its change. Returns the names of what had to be moved out of the way, each with the reason. */
+export function revert(
+  repository: Repository,
+  now: Entries,
+  changes: Change[],
+): Promise<Record<string, string>> {
+  return applyOldSides(repository, now, changes).catch((error: NodeJS.ErrnoException & { dest?: string }) => {
+    const path = error.dest ?? error.path;
+    if (!path || (error.code !== "EPERM" && error.code !== "EBUSY")) throw error;
+    const name = relativePath(repository.root, path);
+    throw new Error(
+      `${name} cannot be put back (${error.code}). It is probably open in another program: close it there.`,
+    );
+  });
+}
+
+async function applyOldSides(
   repository: Repository,
   now: Entries,
   changes: Change[],

@@ -3,7 +3,7 @@ import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { join, posix } from "node:path";
 import { setImmediate as nextTick } from "node:timers/promises";
-import { statOf } from "../../index.ts";
+import { statOf, WINDOWS } from "../../index.ts";
 import {
   type Entries,
   type Entry,
@@ -239,7 +239,7 @@ function isUntouched(a: fs.Stats, b: fs.Stats): boolean {
 function keepsBirths(probe: string): boolean {
   fs.writeFileSync(probe, "");
   fs.utimesSync(probe, new Date("2001"), new Date("2001"));
-  return process.platform !== "win32" && fs.lstatSync(probe).birthtimeMs > Date.parse("2002");
+  return !WINDOWS && fs.lstatSync(probe).birthtimeMs > Date.parse("2002");
 }
 
 /** Changes when a file in another repository does. */

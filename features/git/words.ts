@@ -105,7 +105,7 @@ export function gitEnding(state: State): MaybeText[] {
     unranked && `The files are as round ${row.round} left them, which may not be the best version.`,
     unranked &&
       bestCommit &&
-      `To get a file of the best: git restore --source=${bestCommit.slice(0, 10)} :/FILE`,
+      `To get a file as it was in the best version: git restore --source=${bestCommit.slice(0, 10)} :/FILE`,
     state.lost.length > 0 && `Rounds have deleted ${lostText(state.lost)}`,
     ...Object.entries(uncovered).map(uncoveredLine),
     heldNames(state) &&

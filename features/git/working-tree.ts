@@ -1,10 +1,10 @@
 // What is known of the working tree in this session, with checkpoints or without.
 import * as fs from "node:fs";
 import * as Ai from "@earendil-works/pi-ai";
-import { LoopPart, oneLine, type State } from "../../index.ts";
+import { LoopPart, oneLine, realPath, type State } from "../../index.ts";
 import { endsWhenMet, handsOver, hasGuards, takesCheckpoints } from "../options/table.ts";
 import type { Patch } from "../rounds/state.ts";
-import { realPath, workingTreeOf } from "../util/files.ts";
+import { workingTreeOf } from "../util/files.ts";
 import { GuardedFiles } from "./guards.ts";
 import { clearTrace, GitTrace } from "./moves.ts";
 import { Repository } from "./repository.ts";

@@ -15,6 +15,7 @@ import {
   orNull,
   type State,
   Text,
+  WINDOWS,
 } from "../../index.ts";
 import { fieldsOf, fromBytes, toBytes } from "../git/entries.ts";
 import { runGit } from "../git/repository.ts";
@@ -25,7 +26,7 @@ import { WorkingTree } from "../git/working-tree.ts";
 import { endsWhenMet, takesCheckpoints } from "../options/table.ts";
 import type { Patch } from "../rounds/state.ts";
 import type { Task } from "../runtime/tasks.ts";
-import { isProgress } from "../util/files.ts";
+import { isProgress, withSlashes } from "../util/files.ts";
 import { service } from "../util/service.ts";
 import { shellWord } from "../util/text.ts";
 import { CheckFiles } from "../verify/check-files.ts";
@@ -98,7 +99,9 @@ async function doubtedCommand(
   if (!path) return `git diff ${headAtGoal.slice(0, 10)} -- ${paths.map(shellWord).join(" ")}`;
   const original = service(loop, CheckFiles).originals.find(defining[path]);
   const current = isThere(path) ? shellWord(path) : "/dev/null";
-  return original && `${inGit ? "git diff --no-index" : "diff -u"} ${shellWord(original)} ${current}`;
+  // Windows has no `diff`, but its bash comes with git.
+  const compare = inGit || WINDOWS ? "git diff --no-index" : "diff -u";
+  return original && `${compare} ${shellWord(withSlashes(original))} ${current}`;
 }
 
 async function listChanged(loop: Loop, state: State): Promise<Patch> {

@@ -12,6 +12,7 @@ import {
   Loop,
   LoopPart,
   type Owner,
+  realPath,
   runningElsewhere,
   type State,
   statOf,
@@ -19,7 +20,7 @@ import {
 } from "../../index.ts";
 import { hasGuards } from "../options/table.ts";
 import { isPaused } from "../rounds/state.ts";
-import { isInside, outerTreeOf, readJson, realPath } from "../util/files.ts";
+import { isInside, isSamePath, outerTreeOf, readJson } from "../util/files.ts";
 import { service } from "../util/service.ts";
 
 export type Standing = NonNullable<Address["stands"]>;
@@ -44,7 +45,8 @@ function readAddresses(session = ""): Address[] {
 export function replaceAddress(address: Address): void {
   writeAddress(address);
   for (const other of address.stands === "off" ? readAddresses() : []) {
-    const outdated = other.cwd === address.cwd && other.stands === "off" && other.file !== address.file;
+    const outdated =
+      other.stands === "off" && other.file !== address.file && isSamePath(other.cwd, address.cwd);
     if (outdated) void fs.promises.unlink(addressFile(other)).catch(() => {});
   }
 }
@@ -76,7 +78,7 @@ function projectLoops({ cwd }: Pi.ExtensionContext, session?: string): Address[]
   const near = readAddresses(session).filter(
     (address) => isInProject(cwd, address) && (isRunning(address) || isFile(address.file)),
   );
-  return near.filter(({ file }, i) => near.findIndex((other) => other.file === file) === i);
+  return near.filter(({ file }, i) => near.findIndex((other) => isSamePath(other.file, file)) === i);
 }
 
 /** Those of other sessions. */
@@ -117,10 +119,10 @@ export class Registration extends LoopPart {
 
 export function hookAddress(loop: Loop): void {
   const { store, driver, events } = loop;
-  const listing = service(loop, Registration);
+  const registration = service(loop, Registration);
   events.on("shown", () => {
-    if (driver.on && listing.address?.guarded !== hasGuards(store.state.options))
-      listing.open(store.state.owner, "on");
-    if (!driver.on && listing.address?.stands === "on") listing.close();
+    if (driver.on && registration.address?.guarded !== hasGuards(store.state.options))
+      registration.open(store.state.owner, "on");
+    if (!driver.on && registration.address?.stands === "on") registration.close();
   });
 }

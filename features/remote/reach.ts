@@ -10,8 +10,10 @@ import {
   type Log,
   Loop,
   oneLine,
+  PI_PRINT,
   Refusal,
 } from "../../index.ts";
+import { isBelow, isSamePath, trueName, withSlashes } from "../util/files.ts";
 import { shellWord, SUBJECT } from "../util/text.ts";
 import {
   addressElsewhere,
@@ -60,8 +62,9 @@ export function addressee(loop: Loop, command: string, { reads = false } = {}): 
   }
   const address = running[0] ?? known[0];
   if (!address) return here;
-  const which = running[0] ? "the one that runs in this folder" : "this folder's latest";
-  const lead = running[0] || reads ? `This goes to ${which}` : `None runs here. This is ${which}`;
+  const which = running[0] ? "the one that runs in this folder" : "the latest one of this folder";
+  const lead =
+    running[0] || reads ? `This goes to ${which}` : `No loop runs in this folder. Here is ${which}`;
   display.warn(`This session has no loop. ${lead}: ${describeLoops(loop, [address], command)}`);
   return running[0] || reads ? { log: logAt(loop, address), elsewhere: running[0] } : here;
 }
@@ -72,7 +75,7 @@ export function nameOthers(loop: Loop, stop?: string): boolean {
   const others = [...all.filter(isRunning), ...(stop ? dormantAmong(loop, all, "on") : [])];
   if (others.length === 0) return false;
   const list = describeLoops(loop, others, stop ?? "/loop status");
-  loop.display.warn(`That was for this session only. Also in this folder:\n${list}`);
+  loop.display.warn(`That command was for this session only. Also in this folder:\n${list}`);
   return true;
 }
 
@@ -98,13 +101,15 @@ export function describeLoops(loop: Loop, addresses: Address[], command: string)
     const { cwd, file, owner } = address;
     const { state } = logAt(loop, address);
     const stands = isRunning(address) ? `running in process ${owner.pid}` : STANDINGS[standingOf(state)];
-    const byId = cwd === loop.ctx.cwd && file.startsWith(dirname(addressBook()));
-    const session = file.endsWith(".jsonl") && `--session ${shellWord(byId ? owner.session : file)}`;
+    const isHere = isSamePath(cwd, loop.ctx.cwd);
+    const byId = isHere && isBelow(trueName(dirname(addressBook())), trueName(file));
+    const session =
+      file.endsWith(".jsonl") && `--session ${shellWord(byId ? owner.session : withSlashes(file))}`;
     const how =
       address.lone && isRunning(address)
         ? "  It runs from index.ts alone, so type the command in that Pi."
-        : joinTruthy(" ", "  pi -p", session, shellWord(command));
-    const where = cwd !== loop.ctx.cwd && `in ${cwd}`;
+        : joinTruthy(" ", `  ${PI_PRINT}`, session, shellWord(command));
+    const where = !isHere && `in ${withSlashes(cwd)}`;
     const lead = joinTruthy(
       " ",
       state.goal ? `"${oneLine(state.goal, SUBJECT)}"` : "An unsaved loop",

@@ -69,7 +69,11 @@ class Alarms extends LoopPart {
   private ofIdling({ idle, needs }: State): void {
     if (!this.loop.display.isNews("idle", idle >= IDLE_ROUNDS)) return;
     const why = needs ? `The model is blocked: "${needs}".` : `${idle} rounds in a row did nothing new.`;
-    callUser(this.loop, "idle", `${why} The loop slows down. A message from you ends that.`);
+    callUser(
+      this.loop,
+      "idle",
+      `${why} The loop slows down until a round does something new, or you send a message.`,
+    );
   }
 
   private ofOutage({ since, retryAfter, text }: Failure, restAt: number, now: number): void {

@@ -9,6 +9,7 @@ import {
   Loop,
   type MaybeText,
   oneLine,
+  PI_PRINT,
   type State,
   troubleOf,
 } from "../../index.ts";
@@ -81,7 +82,8 @@ function resultOf(state: State, ending: Ending, { totals }: Log, now: number): o
 /** An ending that leaves the loop to be resumed says how by itself. */
 function nextCommand({ hasUI }: Pi.ExtensionContext, state: State, ending: Ending): MaybeText {
   const { changed, firstCommit, needs, options, met } = state;
-  const typed = (command: string): string => (hasUI ? command : `pi -p --continue ${shellWord(command)}`);
+  const typed = (command: string): string =>
+    hasUI ? command : `${PI_PRINT} --continue ${shellWord(command)}`;
   if (ENDINGS[ending].leaves) return undefined;
   const read = changed?.shownBy && `Next, to read the work: ${changed.shownBy}`;
   if (ending === "doubts") return read || `Next, to see the rounds: ${typed("/loop status")}`;

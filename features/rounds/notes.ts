@@ -57,6 +57,6 @@ export function notesText(notes: Note[]): MaybeText {
 export function earlierBlocks({ needs }: State, { blocks }: { blocks: Note[] }): MaybeText {
   const lines = noteLines(blocks.filter(({ text }) => text !== needs));
   const between = lines.length - 2 * NAMED_BLOCKS;
-  if (between > 1) lines.splice(NAMED_BLOCKS, between, `- ${between} more, which the result has`);
+  if (between > 1) lines.splice(NAMED_BLOCKS, between, `- ${between} more, which are in the stored result`);
   return lines.length > 0 && joinTruthy("\n", "Earlier, the model was blocked by:", ...lines);
 }

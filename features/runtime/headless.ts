@@ -14,6 +14,7 @@ import {
   Loop,
   LoopPart,
   type Message,
+  PI_PRINT,
   readReset,
   Refusal,
   statusIn,
@@ -83,7 +84,7 @@ export class Headless extends LoopPart {
 
   refuseUnquoted(): void {
     if (this.unquoted)
-      throw new Refusal(`Put the whole command in quotes: pi -p ${shellWord(this.unquoted)}`);
+      throw new Refusal(`Put the whole command in quotes: ${PI_PRINT} ${shellWord(this.unquoted)}`);
   }
 
   /** What the user typed. Piped text and @files stand in front of it. */

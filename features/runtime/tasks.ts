@@ -114,7 +114,7 @@ export class Tasks extends LoopPart {
       store.update((state) => patched(state, patch));
       if (this.failing?.task !== name) return;
       this.clearFault();
-      display.say("That is mended, and the loop goes on.");
+      display.say("What held the loop up is mended, so it goes on.");
     };
     const fail = (error: unknown): void => {
       const count = (this.failing?.count ?? 0) + 1;

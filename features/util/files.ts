@@ -4,7 +4,7 @@ import * as fs from "node:fs";
 import { homedir } from "node:os";
 import { basename, dirname, join, relative, resolve, sep } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { attempt, fromJson, statOf } from "../../index.ts";
+import { attempt, fromJson, realPath, statOf } from "../../index.ts";
 
 export const PROGRESS_FILE = "PROGRESS.md";
 
@@ -13,24 +13,25 @@ export function isProgress(path: string): boolean {
 }
 
 export function expandPath(cwd: string, path: string): string {
-  return resolve(cwd, path.replace(/^~(?=\/)/, homedir));
+  return resolve(cwd, path.replace(/^~(?=[/\\])/, homedir));
 }
 
 /** Paths in the state and in messages have forward slashes on every platform. */
-export const relativePath = (from: string, to: string): string => relative(from, to).replaceAll(sep, "/");
+export const withSlashes = (path: string): string => path.replaceAll(sep, "/");
+export const relativePath = (from: string, to: string): string => withSlashes(relative(from, to));
 
 export function namesIn(folder: fs.PathLike): string[] {
   return attempt(() => fs.readdirSync(folder, "latin1")) ?? [];
 }
 
-export const realPath = (path: string): string => (statOf(path) ? fs.realpathSync(path) : path);
-
-/** The same for a file that need not exist yet. */
+/** The real path of a file that need not exist yet. */
 export function trueName(path: string): string {
   return statOf(path) || dirname(path) === path
     ? realPath(path)
     : join(trueName(dirname(path)), basename(path));
 }
+
+export const isSamePath = (one: string, other: string): boolean => trueName(one) === trueName(other);
 
 export const isBelow = (folder: string, path: string): boolean =>
   join(path, sep).startsWith(join(folder, sep));
@@ -54,7 +55,7 @@ export function outerTreeOf(folder: string): string | undefined {
 /** Whether a path is in the project once its links are followed: in the working tree or, without git, in `cwd`. */
 export function isInside(cwd: string, path: string): boolean {
   const root = workingTreeOf(realPath(cwd)) ?? realPath(cwd);
-  return isBelow(root, realPath(resolve(cwd, path)));
+  return isBelow(root, trueName(resolve(cwd, path)));
 }
 
 /** Up to `bytes` from one end of a regular file; nothing if it cannot be read. */

@@ -24,7 +24,14 @@ export function quote(value: string | number | boolean): string {
 /** Any text as one word of a POSIX shell. */
 export const singleQuoted = (text: string): string => `'${text.replaceAll("'", "'\\''")}'`;
 
-export const shellWord = (text: string): string => (/^[\w./:@+-]+$/.test(text) ? text : singleQuoted(text));
+/**
+ * Text as one word of a command that the user will paste. Double quotes mean the same in cmd.exe, PowerShell and a POSIX shell.
+ * Text that one of them would expand gets single quotes, which cmd.exe does not know.
+ */
+export function shellWord(text: string): string {
+  if (/^[\w./:+-]+$/.test(text)) return text;
+  return /["$`\\%!“”„]/.test(text) ? singleQuoted(text) : `"${text}"`;
+}
 
 /** Splits at spaces. A quote that opens a word keeps its spaces, as in Pi's prompt templates. */
 export function splitWords(text: string): string[] {

@@ -2,7 +2,7 @@
 import { hash } from "node:crypto";
 import { resolve } from "node:path";
 import { isDeepStrictEqual } from "node:util";
-import { Loop, LoopPart, messagesIn, type State, statOf } from "../../index.ts";
+import { Loop, LoopPart, messagesIn, realPath, type State, statOf } from "../../index.ts";
 import { LARGEST_UNTRACKED } from "../git/ignored.ts";
 import { checkedOutSince, headMark, HeadMark } from "../git/moves.ts";
 import { RACY_MS } from "../git/scan.ts";
@@ -11,7 +11,7 @@ import { takenForUsers } from "../git/state.ts";
 import { WorkingTree } from "../git/working-tree.ts";
 import { endsWhenMet } from "../options/table.ts";
 import { type Patch, patched } from "../rounds/state.ts";
-import { peek, realPath, workingTreeOf } from "../util/files.ts";
+import { peek, workingTreeOf } from "../util/files.ts";
 import { service } from "../util/service.ts";
 import { listed } from "../util/text.ts";
 import { aroundToolCalls } from "../util/tool-calls.ts";

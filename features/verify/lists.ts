@@ -2,7 +2,7 @@
 import { basename, dirname } from "node:path";
 import * as Tui from "@earendil-works/pi-tui";
 import { isFile, joinTruthy, oneLine, type State, statOf } from "../../index.ts";
-import { expandPath, isInside, peek, relativePath } from "../util/files.ts";
+import { expandPath, isInside, isSamePath, peek, relativePath } from "../util/files.ts";
 import { QUOTED } from "../util/text.ts";
 
 /** Bytes that are read of a file, names that are tried in it, and characters of the longest name. */
@@ -121,7 +121,7 @@ export function isWorkList({ options, boxes }: State, cwd: string, name: string)
   const words = basename(name)
     .replace(/(?<=[a-z])(?=[A-Z])/g, " ")
     .toLowerCase();
-  const isSpecification = options.file && expandPath(cwd, options.file) === expandPath(cwd, name);
+  const isSpecification = options.file && isSamePath(expandPath(cwd, options.file), expandPath(cwd, name));
   return Boolean(isSpecification || boxes[name]?.wasTicked || WORK_LIST_NAME.test(words));
 }
 

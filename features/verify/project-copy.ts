@@ -2,8 +2,8 @@
 import * as fs from "node:fs";
 import { tmpdir } from "node:os";
 import { basename, dirname, isAbsolute, join, relative } from "node:path";
-import { attempt, statOf } from "../../index.ts";
-import { isBelow, realPath, trueName } from "../util/files.ts";
+import { attempt, realPath, statOf } from "../../index.ts";
+import { isBelow, trueName } from "../util/files.ts";
 
 const PREFIX = "pi-loop-copy-";
 const MOST_GIGABYTES = 20;

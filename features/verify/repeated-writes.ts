@@ -23,7 +23,9 @@ export function hookRepeatedWrites({ store, display, events }: Loop): void {
   events.on("judged", () => {
     const { copying, iteration, options } = store.state;
     if (copying && !copied && !options.fresh) {
-      display.warn(`Round ${iteration} wrote failed code again, so each red round now ends in a handover.`);
+      display.warn(
+        `Round ${iteration} wrote failed code again. From now on, the model gets a fresh context after each round that fails the check.`,
+      );
     }
     copied = copying;
   });

@@ -1,6 +1,6 @@
 // Finds the scripts that the check's command runs, by reading the command and never by running it.
 import { dirname, resolve } from "node:path";
-import { fromJson, isFile, statOf } from "../../index.ts";
+import { fromJson, isFile, statOf, WINDOWS } from "../../index.ts";
 import { SCRIPT_NAME } from "../options/kinds.ts";
 import { expandPath, isInside, peek, relativePath } from "../util/files.ts";
 import { LONGEST_FILE } from "./lists.ts";
@@ -134,7 +134,7 @@ export function traceCheck(command: string, cwd: string): { scripts: Script[]; t
 
 /** A shell misreads a script with CRLF line ends or a byte-order mark, and may even exit 0 on it. */
 export function misreadScript(command: string, cwd: string): string | undefined {
-  for (const { path, text, forShell } of process.platform === "win32" ? [] : namedScripts(command, cwd)) {
+  for (const { path, text, forShell } of WINDOWS ? [] : namedScripts(command, cwd)) {
     if (forShell && text.includes("\r\n")) return `${path} has CRLF line ends and needs LF`;
     if (forShell && text.startsWith("\ufeff")) return `${path} starts with a byte-order mark and needs none`;
   }

@@ -3,7 +3,7 @@ import { randomUUID } from "node:crypto";
 import { StringDecoder } from "node:string_decoder";
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { type Host, joinTruthy, oneLine, Refusal } from "../../index.ts";
+import { type Host, joinTruthy, oneLine, Refusal, WINDOWS } from "../../index.ts";
 import { expandPath } from "../util/files.ts";
 import { singleQuoted, writeDuration } from "../util/text.ts";
 import { needsPipefail, PIPE_MARK, withPipefail } from "./pipes.ts";
@@ -33,7 +33,7 @@ export async function runInShell(
   const inner = singleQuoted(joinTruthy("\n", shellCommandPrefix, command));
   const script = joinTruthy(
     "\n",
-    process.platform !== "win32" && `(set -m; (${watcher}) &) </dev/null >/dev/null 2>&1`,
+    !WINDOWS && `(set -m; (${watcher}) &) </dev/null >/dev/null 2>&1`,
     variables,
     `{ "$0" -c ${inner} 2>&1 9>&1; printf '${end}%03d' $?; } 2>/dev/null | cat`,
   );

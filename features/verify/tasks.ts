@@ -1,6 +1,6 @@
 // The work between rounds that verifies, and when each piece is due.
 import { resolve } from "node:path";
-import { Loop, type Moment, type State } from "../../index.ts";
+import { Loop, type Moment, realPath, type State } from "../../index.ts";
 import { diffSoFar } from "../git/chain.ts";
 import { ignoredSinceStart } from "../git/ignored.ts";
 import { WorkingTree } from "../git/working-tree.ts";
@@ -9,7 +9,7 @@ import { progressOf } from "../rounds/progress.ts";
 import { type Patch, patched } from "../rounds/state.ts";
 import { isGone } from "../runtime/headless.ts";
 import type { Task } from "../runtime/tasks.ts";
-import { isInside, realPath } from "../util/files.ts";
+import { isInside } from "../util/files.ts";
 import { service } from "../util/service.ts";
 import { aroundToolCalls } from "../util/tool-calls.ts";
 import { CheckFiles } from "./check-files.ts";

@@ -2,10 +2,10 @@
 import { homedir } from "node:os";
 import { join, relative, resolve } from "node:path";
 import * as Ai from "@earendil-works/pi-ai";
-import { defined, isFile, joinTruthy, Loop, oneLine } from "../../index.ts";
+import { defined, isFile, joinTruthy, Loop, oneLine, realPath } from "../../index.ts";
 import { gitStatus } from "../git/stamps.ts";
 import type { Findings } from "../rounds/state.ts";
-import { isBelow, realPath, relativePath, workingTreeOf } from "../util/files.ts";
+import { isBelow, relativePath, workingTreeOf } from "../util/files.ts";
 import { service } from "../util/service.ts";
 import { listed } from "../util/text.ts";
 import { CheckFiles } from "./check-files.ts";

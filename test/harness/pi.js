@@ -7,17 +7,16 @@ import { heavy, START, until } from "./wait.js";
 /** A Pi that lives for seconds gains nothing by optimising its code, which costs a quarter of its processor time. */
 const SHORT_LIVED = [
   "--no-opt",
+  "--no-sparkplug",
   "--no-wasm-tier-up",
   "--no-wasm-dynamic-tiering",
   "--min-semi-space-size=16",
 ];
 
 export function launch(box, args, { command = PI, cwd = box.project } = {}) {
-  const flags = command === PI && process.env.NODE_TEST_CONTEXT ? SHORT_LIVED : undefined;
-  const child = spawn(flags ? process.execPath : command, flags ? [...flags, PI, ...args] : args, {
-    cwd,
-    env: box.env,
-  });
+  const flags = process.env.NODE_TEST_CONTEXT ? SHORT_LIVED : [];
+  const [program, ...rest] = command === PI ? [process.execPath, ...flags, PI, ...args] : [command, ...args];
+  const child = spawn(program, rest, { cwd, env: box.env, windowsHide: true });
   const run = { child, pid: child.pid, stderr: "", exited: false };
   child.stderr.setEncoding("utf8").on("data", (text) => (run.stderr += text));
   child.stdout.setEncoding("utf8");

@@ -14,12 +14,18 @@ import { dirname, join } from "node:path";
 import { startModel } from "./model.js";
 
 export const ROOT = join(import.meta.dirname, "../..");
-export const PI = join(ROOT, "node_modules/.bin/pi");
+export const PI = join(ROOT, "node_modules/@earendil-works/pi-coding-agent/dist/bundle/cli.js");
 /** Set EXTENSION to run the end-to-end tests on another copy of the package, and see them fail. */
 export const EXTENSION = process.env.EXTENSION ?? ROOT;
 
 /** Every reply of a priced model costs 10 cents: 10 tokens at $10,000 a million. */
 const PRICE = { input: 0, output: 10_000, cacheRead: 0, cacheWrite: 0 };
+
+/** Without these, Node on Windows finds no temporary folder and opens no socket. */
+function windowsVariables(home) {
+  const { SystemRoot, TEMP, PATHEXT, NODE_OPTIONS } = process.env;
+  return process.platform === "win32" ? { SystemRoot, TEMP, PATHEXT, NODE_OPTIONS, USERPROFILE: home } : {};
+}
 
 function writeFiles(directory, files) {
   for (const [name, content] of Object.entries(files)) {
@@ -90,6 +96,7 @@ export async function createSandbox(script, options = {}) {
       PI_CODING_AGENT_DIR: home,
       PI_OFFLINE: "1",
       PI_SKIP_VERSION_CHECK: "1",
+      ...windowsVariables(root),
     },
     write: (more) => writeFiles(box.project, more),
     /** The text of a project file, if it is there. */

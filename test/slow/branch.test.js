@@ -133,8 +133,8 @@ async function holds(box, pi, events) {
   ];
   for (const path of changed("--diff-filter=A"))
     assert.ok(!tipIgnores.includes(path) || tracked.includes(path), `${path} is ignored`);
-  if (/To take the work \(|To switch/.test(answer)) {
-    paste(box, "To (?:take|switch)", answer);
+  if (/To bring the work into your branch \(|To switch/.test(answer)) {
+    paste(box, "To (?:bring|switch)", answer);
     assert.deepEqual([filesIn(box.project), git("rev-parse", "HEAD")], [files, git("rev-parse", "night")]);
   }
   if (answer.includes("To undo")) paste(box, "To undo", answer);

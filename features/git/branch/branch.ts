@@ -1,7 +1,8 @@
 // /loop-branch: writes the branch, and says how to take or undo its work.
-import { clip, joinTruthy, Loop, type MaybeText, oneLine, plural, Refusal } from "../../../index.ts";
+import { clip, joinTruthy, Loop, type MaybeText, oneLine, plural, Refusal, WINDOWS } from "../../../index.ts";
 import { addressee } from "../../remote/reach.ts";
 import { bodyOf, headline, saysSomething } from "../../rounds/replies.ts";
+import { withSlashes } from "../../util/files.ts";
 import { SCREEN_WIDTH, shellWord, splitWords, SUBJECT } from "../../util/text.ts";
 import { Chain } from "../chain.ts";
 import { differences, fromBytes, gitMode, gitQuoted, namesOf, toBytes } from "../entries.ts";
@@ -153,12 +154,12 @@ class Branch {
     const work = differences(await repository.files(this.history.base), await repository.files(ref));
     const uncommitted = new Set(await repository.differingFrom(head));
     if (!work.some(({ path }) => uncommitted.has(path)))
-      return `To take the work:${pasteable("git merge --ff --no-squash --commit --no-edit", name, " \\")}`;
-    const effect = "(this unstages, and changes no file):";
+      return `To bring the work into your branch:${pasteable("git merge --ff --no-squash --commit --no-edit", name, " \\")}`;
+    const effect = "(no file changes, but all is unstaged):";
     const reset = `git reset -q ${name} --`;
-    if (!head) return `To take the work ${effect}\n  ${reset}`;
+    if (!head) return `To bring the work into your branch ${effect}\n  ${reset}`;
     return (await repository.descends(ref, head))
-      ? `To take the work ${effect}${pasteable(`git merge-base --is-ancestor HEAD ${name} &&`, reset)}`
+      ? `To bring the work into your branch ${effect}${pasteable(`git merge-base --is-ancestor HEAD ${name} &&`, reset)}`
       : `To switch to the branch ${effect}${pasteable(`git symbolic-ref HEAD ${shellWord(ref)} &&`, "git reset -q")}`;
   }
 
@@ -168,6 +169,8 @@ class Branch {
     const input = await repository.bytes(["diff-tree", "-p", "--binary", base, this.ref]);
     if (!(await repository.succeeds([...UNAPPLY.split(" "), "--check"], { input }))) return undefined;
     const diff = `git diff-tree -p --binary ${base} ${shellWord(this.ref)} -- :/ |`;
+    if (WINDOWS)
+      return `To undo only that work:\n  ${diff} git -C ${shellWord(withSlashes(repository.root))} ${UNAPPLY}`;
     return `To undo only that work:\n  ${diff}\n    git -C "$(git rev-parse --show-toplevel)" \\\n    ${UNAPPLY}`;
   }
 }
@@ -185,9 +188,13 @@ function branchMessage({ commit, title, facts, report, changes }: ChainRound): s
   );
 }
 
-/** A command that an 80-column screen wraps could not be pasted into a shell. */
+/**
+ * A command that an 80-column screen wraps could not be pasted, so a long one is continued on a second line.
+ * The shells of Windows share no way to do that.
+ */
 function pasteable(first: string, second: string, atBreak = ""): string {
-  return `\n  ${first}${first.length + second.length + 3 > SCREEN_WIDTH ? `${atBreak}\n    ` : " "}${second}`;
+  const breaks = !WINDOWS && first.length + second.length + 3 > SCREEN_WIDTH;
+  return `\n  ${first}${breaks ? `${atBreak}\n    ` : " "}${second}`;
 }
 
 function allNames(lead: string, paths: string[]): MaybeText {

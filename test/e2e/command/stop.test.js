@@ -26,7 +26,7 @@ sideBySide("a stop", () => {
       const start = pi.type("/loop Work --model strong");
       await until(async () => (await pi.modelId()) === "strong");
       await Promise.all([pi.type("/loop-off"), start]);
-      await pi.notice(/overtaken a \/loop command/);
+      await pi.notice(/command was still waiting when you stopped/);
       await box.staysQuiet(1);
       assert.equal(box.requests.length, 0);
 

@@ -168,7 +168,7 @@ sideBySide("--keep-best", () => {
     await pi.type("/loop-off-now");
     const ending = await pi.notice(/you stopped it/);
     assert.equal(box.peek("ms"), "1\n");
-    git("restore", /best: git restore (\S+)/.exec(ending)[1], ":/ms");
+    git("restore", /best version: git restore (\S+)/.exec(ending)[1], ":/ms");
     assert.equal(box.peek("ms"), "50\n");
   });
 });

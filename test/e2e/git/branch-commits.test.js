@@ -94,7 +94,7 @@ sideBySide("the commits of /loop-branch", () => {
       git("config", "merge.ff", "false");
       paste(box, "To undo", await branchAfter(box, "--max 1"));
       assert.equal(box.peek("a"), "space \n");
-      paste(box, "To take", (await print(box, "/loop-branch night")).stderr);
+      paste(box, "To bring", (await print(box, "/loop-branch night")).stderr);
       assert.equal(git("rev-parse", "HEAD"), git("rev-parse", "refs/heads/night"));
     },
   );

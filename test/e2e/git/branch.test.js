@@ -138,7 +138,7 @@ sideBySide("/loop-branch", () => {
       await terminal.type("/loop-branch");
       await terminal.shows(new RegExp(`every kept round[^]*git merge [^]*refs/heads/${name}\\n`));
       git("restore", "--source", name, "--", ".", ":!project/test");
-      paste(box, "To take the work \\(", screen);
+      paste(box, "To bring the work into your branch \\(", screen);
       assert.deepEqual(
         [git("status", "--short"), git("rev-parse", "HEAD")],
         [" M project/test/run.sh\n", git("rev-parse", name)],

@@ -42,7 +42,7 @@ sideBySide("a take-back", () => {
       commitAll(box);
       const pi = await sharedPi(box);
       await pi.type(RED);
-      await pi.notice(/taken back: bad[^]*It has left data/);
+      await pi.notice(/taken back: bad[^]*This could not be taken back: data/);
       assert.equal(box.peek("data"), "only copy");
     },
   );
@@ -70,6 +70,36 @@ function likeMacOS(box, files) {
   box.write(files);
   for (const name of Object.keys(files)) utimesSync(join(box.project, name), 1.5e9, 1.5e9);
 }
+
+sideBySide("as on Windows", () => {
+  const files = {
+    "test/a.txt": "mine",
+    // Windows refuses to replace a file that another process has open.
+    "../locked.cjs": `const fs = require("node:fs");
+      const { renameSync } = fs;
+      fs.renameSync = (path, dest) => {
+        if (!String(dest).endsWith("a.txt")) return renameSync(path, dest);
+        throw Object.assign(new Error("EPERM"), { code: "EPERM", path: String(path), dest: String(dest) });
+      };
+      require("node:module").syncBuiltinESMExports();`,
+  };
+  scenario(
+    "a protected file that is open elsewhere holds the loop, and is named with that cause",
+    { files, script: doing("echo theirs >test/a.txt") },
+    async (box) => {
+      commitAll(box);
+      box.env.NODE_OPTIONS = `--require ${join(box.root, "locked.cjs")}`;
+      box.env.MSYSTEM = "MINGW64";
+      const { code, stderr } = await print(box, "/loop Work --protect test");
+      assert.match(
+        stderr,
+        /test\/a\.txt cannot be put back \(EPERM\)\. It is probably open in another program/,
+      );
+      assert.match(stderr, /Resume with: MSYS_NO_PATHCONV=1 pi -p --continue \/loop/);
+      assert.deepEqual([code, box.requests.length], [1, 2]);
+    },
+  );
+});
 
 sideBySide("as on macOS", () => {
   const files = {

@@ -51,6 +51,20 @@ sideBySide("the cost", () => {
     },
   );
 
+  scenario(
+    "of the input is estimated too, at about four characters a token",
+    {
+      script: () => ({ ...say("Done."), usage }),
+      modelFields: { cost: { input: 1_000_000, output: 0, cacheRead: 0, cacheWrite: 0 } },
+    },
+    async (box) => {
+      await print(box, `/loop --max 1 ${"A long goal. ".repeat(7000)}`);
+      const [{ cost }] = box.custom("pi-loop-result");
+      const tokens = box.requests[0].size / 4;
+      assert.ok(Math.abs(cost - tokens) < 0.1 * tokens, `$${cost} for ${tokens} tokens at $1 each`);
+    },
+  );
+
   scenario("of a model without a price is warned of at a switch too", { script: rounds() }, async (box) => {
     const pi = await sharedPi(box);
     assert.doesNotMatch(await pi.command("/loop Work --delay 1h --max-cost 5"), /no price|no limit/);

@@ -27,6 +27,9 @@ function embed(box, body) {
       const { session } = await Pi.createAgentSession({ resourceLoader });
       process.on("SIGTERM", () => console.log("signalled"));
       process.exitCode = 7;
+      // As in a host that Pi has started, in the same console of Windows.
+      process.title = "pi";
+      process.env.PI_CODING_AGENT = "true";
       ${body}`,
   });
   return startCommand(box, ["../host.mjs"], { command: process.execPath });

@@ -109,7 +109,7 @@ sideBySide("no loop that was not asked for", () => {
       await run.exit;
       for (const [args, answer] of [
         [["/loop resume"], /"Work" \(paused\)\n {2}pi -p --session \S+ \/loop\n/],
-        [["--continue", "/loop", "status"], /quotes: pi -p '\/loop status'/],
+        [["--continue", "/loop", "status"], /quotes: pi -p "\/loop status"/],
         [["/loop-stop"], /no \/loop-stop\. Did you mean \/loop-off /],
       ]) {
         const { code, stderr } = await print(box, ...args);

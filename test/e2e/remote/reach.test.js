@@ -38,9 +38,12 @@ sideBySide("from any shell in the folder", () => {
 
       assert.match(
         await other.command("/loop status"),
-        /latest: "Mend the parser" \(off\)[^]*you stopped it/,
+        /latest one of this folder: "Mend the parser" \(off\)[^]*you stopped it/,
       );
-      assert.match(await other.command("/loop-off"), /None runs here[^]*Mend the parser[^]*already off/);
+      assert.match(
+        await other.command("/loop-off"),
+        /No loop runs in this folder[^]*Mend the parser[^]*already off/,
+      );
     },
   );
 
@@ -55,7 +58,7 @@ sideBySide("from any shell in the folder", () => {
     await box.request(2);
     const { code, stderr } = await print(box, "/loop-off-now");
     assert.equal(code, 2);
-    assert.match(stderr, /"Second goal" \(running.*\n {2}pi -p --session '.*my sessions.*' '\/loop off-now'/);
+    assert.match(stderr, /"Second goal" \(running.*\n {2}pi -p --session ".*my sessions.*" "\/loop off-now"/);
     const [, id] = /"First goal".*\n {2}pi -p --session (\S+)/.exec(stderr);
     assert.deepEqual([first.status, second.status], ["∞ loop #1", "∞ loop #1"]);
 

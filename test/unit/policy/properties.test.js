@@ -12,15 +12,19 @@ import assert from "node:assert/strict";
 import test from "node:test";
 import fc from "fast-check";
 import {
+  after,
   checked,
   emptyLog,
-  failure,
   facts,
+  failure,
   instruction,
+  measured,
   next,
   outcome,
+  over,
   prepared,
   started,
+  stepOf,
 } from "../../harness/states.js";
 
 fc.configureGlobal({ seed: Number(process.env.SEED ?? 1), numRuns: Number(process.env.RUNS ?? 300) });
@@ -127,17 +131,40 @@ property("waits stay within their caps", options, histories, (given, history) =>
   }
 });
 
+/** Limits and usage come from the same small ranges, so that each is often below, at and above the other. */
+const limits = some({
+  max: fc.integer({ min: 1, max: 8 }),
+  "max-cost": fc.integer({ min: 1, max: 8 }),
+  "max-time": fc.integer({ min: 1, max: 8 }),
+});
+
 property(
-  "no round starts past a limit, and a red check is never done",
-  options,
-  histories,
-  (given, history) => {
-    for (const { state, step, now } of decisions(given, history)) {
-      if (step.ending === "done" && given.check) assert.ok(state.check.passed);
-      if (step.do !== "send") continue;
-      assert.ok(openedRound(state).iteration <= (given.max ?? Infinity));
-      assert.ok(history.cost < (given["max-cost"] ?? Infinity));
-      assert.ok(now < (given["max-time"] ?? Infinity) * 1000);
+  "a round starts exactly while no limit is reached",
+  limits,
+  fc.nat(6),
+  fc.nat(6),
+  fc.nat(6),
+  (given, rounds, cost, elapsed) => {
+    const state = after(started(given), Array.from({ length: rounds })).at(-1) ?? started(given);
+    const reached = [
+      rounds >= given.max && "rounds",
+      cost >= given["max-cost"] && "cost",
+      elapsed >= given["max-time"] && "time",
+    ].find(Boolean);
+    const step = stepOf(prepared(state), { now: elapsed * 1000, cost });
+    assert.equal(step, reached ? `stop ${reached}` : "send");
+  },
+);
+
+property(
+  "a loop ends as done exactly when its check has passed",
+  fc.array(fc.boolean(), { maxLength: 5 }),
+  (passes) => {
+    let state = measured(started({ check: "c", "until-done": true }), checked(false));
+    for (const passed of passes) {
+      state = judgedRound(measured(over(state, {}, { files: 1, doubted: false }), checked(passed)), 1000);
+      assert.equal(stepOf(prepared(state)), passed ? "stop done" : "send");
+      if (passed) return;
     }
   },
 );
