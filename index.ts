@@ -7,6 +7,10 @@
  *   Pure:      Helpers, State, The seam, Errors, Rounds, Policy, Words, Context
  *   Touch Pi:  Store, Pi workarounds, Display, The running round, Steps, Driver, Commands, Wiring
  *
+ * An instruction starts a round, which lasts until the model falls silent. A run is Pi's unit of work, and may
+ * hold several rounds. A hint is a sentence that an instruction has because of the last round. A handover
+ * replaces the context by a short text, without a model call.
+ *
  * The package adds every option and every other command from features/, through "The seam".
  */
 import { execFileSync } from "node:child_process";
@@ -32,7 +36,7 @@ export type Model = Ai.Model<Ai.Api>;
 /** A piece of text, or nothing. `joinTruthy` leaves out the latter. */
 export type MaybeText = string | false | 0 | null | undefined;
 
-/** Characters of a goal, an error or a line of output, where it is shown in one line. */
+/** The most characters of a goal, an error or a line of output, where it is shown in one line. */
 export const LINE = 300;
 export const WINDOWS = process.platform === "win32";
 
@@ -54,7 +58,7 @@ export function plural(count: number, noun: string): string {
   return `${count} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-/** Counts, clock times, seeds and ids all become the same. */
+/** Masks every word with a digit, so that texts which differ only in counts, times or ids are equal. */
 function withoutFigures(text: string): string {
   return text.replace(/\w+/g, (word) => (/\d/.test(word) ? "#" : word)).replace(/#(?:[.,:-]#)+/g, "#");
 }
@@ -88,7 +92,7 @@ export const Flag = Type.Boolean();
 export const Real = Type.Number();
 export const orNull = <Schema extends TSchema>(schema: Schema) => Type.Union([Type.Null(), schema]);
 
-/** Why the loop itself cut a run short. "error" only keeps Pi from retrying. */
+/** The reasons for which the loop itself aborts a run. "error" only keeps Pi from retrying. */
 export interface Cuts {
   plain: "stopped" | "error" | "overflowing";
 }
@@ -117,16 +121,16 @@ export interface Outcome extends Fields<typeof OUTCOME> {
 
 /** The provider's errors since its last good reply. */
 export const Failure = Type.Object({
-  kind: Type.Enum(["overflow", "limit", "poisoned", "transient"]), // By what can cure the latest.
+  kind: Type.Enum(["overflow", "limit", "poisoned", "transient"]), // The latest error, classed by what can cure it.
   text: Text,
   count: Count, // Errors in a row.
-  repeats: Count, // How many of them were this one.
-  since: Real, // When the first came.
+  repeats: Count, // How many of those errors had the text of the latest.
+  since: Real, // When the first of those errors came.
   retryAfter: Real, // The wait in seconds that the provider asked for.
-  cured: Flag, // The context has shrunk since the latest.
-  compactions: Count, // Tries to shrink it by a summary.
-  handovers: Count, // Tries to shrink it by a handover.
-  stalls: Count, // Compactions that failed for a passing reason.
+  cured: Flag, // The context has shrunk since the latest error.
+  compactions: Count, // Tries to shrink the context by a summary.
+  handovers: Count, // Tries to shrink the context by a handover.
+  stalls: Count, // Compactions that failed for a reason that may pass, such as an outage.
 });
 export type Failure = Static<typeof Failure>;
 
@@ -192,7 +196,7 @@ type StateRecord = Partial<State> & { v?: number; whole?: boolean };
 export interface Format {
   initial: State;
   options: string[];
-  /** The first values of the fields that end with an event. */
+  /** The initial values of the fields whose lifetime ends with one of these events. */
   resetsAt(...events: Lifetime[]): Partial<State>;
   isRecord(data: unknown): data is StateRecord;
 }
@@ -221,8 +225,8 @@ export function defined<Shape extends object>(fields: Shape): Shape {
 // ── The seam ────────────────────────────────────────────────────────────────────────────────────
 
 /**
- * All that the package does in another way. `plainFeatures`, at the end, is the lone file's version.
- * It is handed to `start` once. Beyond it, a feature subscribes to Pi's events and to `LoopEvents`.
+ * Everything that the package does differently from the lone file, whose version is `plainFeatures`. `start` is given
+ * this object once. Beyond it, a feature subscribes to Pi's events and to `LoopEvents`.
  */
 export interface Features {
   // What is stored
@@ -235,7 +239,7 @@ export interface Features {
   record?(change: Partial<State>, before: State, after: State): Partial<State> | undefined;
 
   // What is decided
-  /** The first that applies is the ending. */
+  /** Of the rows that apply to a state, the first gives the ending. */
   endings: Partial<Record<Ending, EndingRow>>;
   facts?(loop: Loop): Partial<Facts>;
   /** Work between two rounds, which goes before the plain loop's own step at that stage. */
@@ -250,7 +254,7 @@ export interface Features {
   // What is said
   hints: HintRows;
   instruction?(state: State, window?: number): InstructionParts;
-  /** Changes what the model sees. The cache holds only if each message is always changed alike. */
+  /** Changes the messages that the model sees. For the cache to hold, a message must always be changed alike. */
   shape?: (messages: Message[], log: Log, on: boolean) => Message[];
   status(loop: Loop, doing?: string): string | undefined;
   banner(loop: Loop, start: Start): string;
@@ -286,7 +290,7 @@ export function errorText(message: Ai.AssistantMessage): string {
   return message.errorMessage ?? "The context window is full.";
 }
 
-/** Pi's adapters put the status in front, in brackets, or leave it in the body. */
+/** The HTTP status in an error's text. Pi's adapters put it in front, in brackets, or leave it in the body. */
 export function statusIn(text: string): number | undefined {
   const match = /^(?:[\w -]{0,60}\()?([45]\d\d)\b|\\?"code\\?": ?([45]\d\d)\b/.exec(text);
   return match ? Number(match[1] ?? match[2]) : undefined;
@@ -337,7 +341,7 @@ export function readReset(text: string, now: number): number {
   return at > now ? (at - now) / 1000 : 0;
 }
 
-/** Pi keeps this much of every window free. */
+/** Pi keeps this many tokens of every context window free. */
 export const MARGIN_TOKENS = 4096;
 const NEARLY_FULL = 0.75;
 /** Characters of the longest reply that counts as next to nothing, and tokens of the shortest real one. */
@@ -397,25 +401,25 @@ function readFailure(round: Round, { status, retryAt = 0, nearlyFull, now }: Evi
 const INSTRUCTION = "pi-loop-tick";
 const HANDOVER = "pi-loop-handover";
 
-/** Stored with each instruction. */
+/** The details that are stored with each instruction. */
 interface Details {
   round: number;
-  long?: true; // Its text only refers to the goal.
+  long?: true; // The goal is long, so the instruction's text only refers to it.
 }
 
 /** One round as the session recorded it, over all its tries. */
 export interface Round {
   number: number;
   sentAt: number;
-  entries: Pi.SessionEntry[]; // Its own: none of what was said after it was closed.
+  entries: Pi.SessionEntry[]; // The round's own entries, without what was said after it was closed.
   asked: number; // Calls that the model asked for.
   reply: string;
   tooLong?: boolean; // A reply stopped at the model's output limit.
   answered: boolean; // The model has replied to the latest try.
-  finished: boolean; // It has fallen silent.
+  finished: boolean; // The model has ended its turn with a reply that calls no tool.
   broken?: "error" | "aborted";
-  closed: boolean; // It has finished, or the user spoke after it broke off: what follows is not its work.
-  errors: Ai.AssistantMessage[]; // Since the last good reply, like the next two.
+  closed: boolean; // The round has finished, or the user spoke after it broke off. What follows is not its work.
+  errors: Ai.AssistantMessage[]; // Errors since the last good reply. The next two fields count from there too.
   compactions: number;
   handovers: number;
   cured: boolean; // A compaction followed the latest error.
@@ -443,7 +447,7 @@ function sentRound(number: number, sentAt: number, retried?: Round): Round {
 }
 
 function readReply(round: Round, message: Ai.AssistantMessage, full: boolean): void {
-  // A model that talks a fresh context full has had its round: no smaller one is to be had.
+  // A long reply that fills even a fresh context counts as a finished round: no smaller context is to be had.
   const rambled = full && round.handovers > 0 && message.usage.output >= REAL_REPLY_TOKENS;
   if (message.stopReason === "error" || (full && !rambled)) {
     round.errors.push(message);
@@ -472,7 +476,7 @@ function readCompaction(round: Round, entry: Pi.SessionEntry): void {
   round[isHandover(entry) ? "handovers" : "compactions"]++;
 }
 
-/** Groups a stretch of the session into rounds. A retry continues the round of its number. */
+/** Groups consecutive entries of the session into rounds. A retry continues the round of its number. */
 export function readRounds(entries: Pi.SessionEntry[], contextWindow?: number, maxTokens?: number): Round[] {
   const rounds: Round[] = [];
   for (const entry of entries) {
@@ -506,7 +510,7 @@ function readOutcome(round: Round, cut?: Cut): Outcome {
   };
 }
 
-/** What a round is read against. */
+/** What is needed besides a round's own entries to work out its outcome. */
 export interface Background {
   log: Log;
   cut?: Cut;
@@ -516,13 +520,13 @@ export interface Background {
 
 // ── Policy ──────────────────────────────────────────────────────────────────────────────────────
 
-/** Seconds. Each series doubles from `first` up to `most`. The brake alone is shorter than a five-minute prompt cache. */
+/** Waits in seconds, which double from `first` up to `most`. The slowdown stays within a five-minute prompt cache. */
 export const BACKOFF = { first: 5, most: 60 };
 const SLOWDOWN = { first: 2, most: 240 };
 const LONGEST_RETRY_AFTER = 900;
-/** The brake begins with this many idle rounds in a row. */
+/** The loop begins to slow down after this many idle rounds in a row. */
 export const IDLE_ROUNDS = 3;
-/** Tries to cure an overflow, of each kind. */
+/** The most tries to cure an overflow: handovers, overflows in one round, and compactions that were cancelled. */
 export const CURES = { handovers: 2, inARound: 3, cancelledCompactions: 3 };
 
 /** What `next` needs to know besides the state. Times are in ms since 1970. */
@@ -530,30 +534,30 @@ export interface Facts {
   now: number;
   running?: boolean; // A round is under way.
   answering?: boolean; // Between two rounds, Pi is at work on a message.
-  asking?: boolean; // Either is about to make a request.
+  asking?: boolean; // The round or that answer is about to make a request.
   queued?: boolean; // An abort has stranded a message of the user's in Pi's queue.
   since: number; // When this process took the loop over.
-  epoch: number; // Since then only the job has been at work: there was no run and no wait. No two are equal.
+  epoch: number; // Changes whenever a run or a wait may have let someone else touch the files. It never repeats.
   notBefore: number; // The end of the wait after a restore or Esc.
   trouble?: string; // Why the session cannot be saved or the project reached.
 }
 
-/** The facts, and what `next` has made of them. A hurried ending skips slow work. */
+/** The facts, and what `next` has derived from them. An immediate stop or a storage fault sets `skipSlowWork`. */
 export interface Moment extends Facts {
   ending?: Ending;
   skipSlowWork: boolean;
   wakesAt: number;
 }
 
-/** Before a round is judged or the loop ends; once the wait is over; and just before the instruction. */
+/** The points between two rounds at which a feature can do work: after the run, after the wait, and last of all. */
 export type Stage = "afterRun" | "afterWait" | "beforeInstruction";
 
 export interface TaskStep {
   do: "task";
   name: string;
-  /** The status line's word for a slow task. A message or a stop cuts that off; any other runs to its end. */
+  /** The status line's word for a slow task. A message or a stop aborts such a task; any other runs to its end. */
   doing?: string;
-  /** It goes before the next request, even one that answers the user. */
+  /** The task is done before the next request, even one that answers the user. */
   urgent?: boolean;
   run(loop: Loop, signal: AbortSignal): Promise<Update | void>;
 }
@@ -569,9 +573,9 @@ export type Step =
 export interface EndingRow {
   says: string;
   when?: (state: State, facts: Facts) => boolean;
-  /** It cuts a round short: at once, or at its next request. Any other ending lets it finish. */
+  /** The ending cuts a round short: at once, or at its next request. Without this, the round may finish. */
   cuts?: "now" | "request";
-  /** What it leaves for later: the stored loop on, or only its round open. */
+  /** What the ending leaves to be resumed: the whole loop ("on"), or only its round ("open"). */
   leaves?: "on" | "open";
 }
 
@@ -595,7 +599,7 @@ export function doubled(series: { first: number; most: number }, count: number):
 
 // The one decision
 
-/** Every step and every ending. The driver performs the step, records the result and asks again. */
+/** Decides the next step, which may be to end. The driver performs it, records the result and asks again. */
 export function next(state: State, facts: Facts, features: Features): Step {
   const endings = (Object.keys(features.endings) as Ending[]).filter((name) =>
     features.endings[name]?.when?.(state, facts),
@@ -615,8 +619,8 @@ export function next(state: State, facts: Facts, features: Features): Step {
 function betweenRounds(state: State, moment: Moment, features: Features): Step {
   const { ending, trouble, now } = moment;
   if (trouble && !ending) return { do: "wait", until: now + BACKOFF.first * 1000 };
-  const owed = features.step?.("afterRun", state, moment);
-  if (owed) return owed;
+  const task = features.step?.("afterRun", state, moment);
+  if (task) return task;
   if (isOver(state.outcome)) return { do: "judge" };
   if (!ending) return beforeRound(state, moment, features);
   const abandoned = state.outcome?.tools && !features.endings[ending]?.leaves;
@@ -650,12 +654,12 @@ export function waitSeconds({ failure, open, idle }: State): number {
   return Math.max(doubled(BACKOFF, failure.count), Math.min(failure.retryAfter, LONGEST_RETRY_AFTER));
 }
 
-/** When a rest ends or ended; 0 if there was none. The user and a restart both end it. */
-export function endOfWait(state: State, { since }: Facts, rest = waitSeconds(state)): number {
+/** When the latest wait ends or ended; 0 if there was none. A message and a restart both end it early. */
+export function endOfWait(state: State, { since }: Facts, seconds = waitSeconds(state)): number {
   const { restAt, wokenAt } = state;
   if (wokenAt > restAt) return Math.max(wokenAt, since);
   if (since >= restAt) return since;
-  return rest && restAt + rest * 1000;
+  return seconds && restAt + seconds * 1000;
 }
 
 // What each result does to the state
@@ -671,7 +675,7 @@ export function begunAnew(state: State, format: Format, now: number): State {
   return { ...format.initial, ...known, ...resets, base: state.iteration, startedAt: now };
 }
 
-/** The user has spoken: the wait is over, and the brake is off. */
+/** The state once the user has spoken: the wait is over, and idle rounds are counted anew. */
 export function woken(state: State, now: number): State {
   return { ...state, wokenAt: Math.max(now, state.restAt + 1), idle: 0 };
 }
@@ -708,7 +712,7 @@ export function afterRun(background: Background, seen: Evidence, features: Featu
   return withHint({ ...state, outcome, notes }, retryHint(outcome, failure, round.answered));
 }
 
-/** A retry that the model never saw the first time stays the same request, byte for byte. */
+/** The hint for a retry. If the model never saw the first try, there is none, and the request stays the same. */
 function retryHint({ end }: Outcome, failure: Failure | null, answered: boolean): Hint | false {
   if (!failure) return end === "interrupted" && "interrupted";
   return failure.kind === "overflow" ? "compacted" : answered && "error";
@@ -719,7 +723,7 @@ function closed(state: State): State {
   return { ...state, outcome: state.outcome && { ...state.outcome, end: "cut", cut: "stopped" } };
 }
 
-/** A compaction that may yet work is waited for. After any other complaint, a handover takes its place. */
+/** The state after a compaction. A `complaint` that may pass is waited out; after any other, a handover follows. */
 export function afterCompaction(state: State, complaint: string | undefined, now: number): State {
   const { failure } = state;
   if (!failure) return state;
@@ -744,7 +748,7 @@ export function afterHandover(state: State): State {
   };
 }
 
-/** Books a round that is over. Its notes are picked after this. */
+/** The state once a round is over. The hints for the next instruction are picked after this. */
 export function afterRound(state: State, format: Format, now: number): State {
   const idle = state.outcome?.tools === 0 ? state.idle + 1 : 0;
   return { ...state, ...format.resetsAt("round"), restAt: now, idle };
@@ -773,14 +777,14 @@ function ended(state: State, ending: Ending, { endings, format }: Features): Sta
 
 export const DEFAULT_GOAL =
   "carry on the work of this conversation, or find the most valuable improvement in this project";
-/** Characters of the longest goal, and of the longest that every instruction repeats. */
+/** The most characters of a goal, and of a goal that every instruction repeats in full. */
 export const LONGEST_GOAL = 100_000;
 const SHORT_GOAL = 600;
 const GOAL_ABOVE = "(unchanged: see its full text above)";
 const RULES = `1. Start the most valuable next step now. Never ask permission, restate the plan or end on a question; if unsure, assume and say so.
 2. Produce something real: an edit, a command, a verified result. Text alone is no round.
 3. Verify your work; report results briefly.`;
-/** A small model that reads rules last answers them in words. */
+/** This follows the rules, because a small model that reads rules last answers them in words. */
 const CALL_TO_ACT = "Use your tools.";
 
 export function endlessRules(until = "the user's stop commands end"): string {
@@ -793,9 +797,9 @@ export interface RoundResult extends Outcome {}
 
 export interface HintRow {
   says: string | ((state: State, window?: number) => MaybeText);
-  /** Which rounds it follows. A note without this is added to a retry. */
+  /** Whether the hint follows this round. A hint without `when` is added to a retry. */
   when?: (round: RoundResult, state: State) => unknown;
-  once?: true; // It is not repeated in a retry.
+  once?: true; // The hint is not repeated in a retry.
 }
 export type HintRows = Partial<Record<Hint, HintRow>>;
 
@@ -832,12 +836,12 @@ export interface InstructionParts {
 }
 
 /**
- * The rules follow the reports: a small model that reads a report last talks about it and does not
- * act. Notes come last, so that a retry which adds one still begins like the first try.
+ * The text that starts a round. The rules follow the reports, because a small model that reads a report last only
+ * talks about it. Hints come last, so that a retry which adds one still begins like the first try.
  */
 export function instruction(state: State, features: Features, window?: number): string {
   const { report, rules = endlessRules(), advice } = features.instruction?.(state, window) ?? {};
-  const notes = state.notes.map((hint) => {
+  const hints = state.notes.map((hint) => {
     const says = features.hints[hint]?.says;
     return typeof says === "function" ? says(state, window) : says;
   });
@@ -848,7 +852,7 @@ export function instruction(state: State, features: Features, window?: number): 
     joinTruthy("\n", RULES, rules),
     advice,
     CALL_TO_ACT,
-    ...notes,
+    ...hints,
   );
 }
 
@@ -941,7 +945,7 @@ export function isInstruction(message: Message | undefined): message is Instruct
   return message?.role === "custom" && message.customType === INSTRUCTION;
 }
 
-/** The user message that makes Pi write a new session to disk. */
+/** Whether this is the user message that the loop stores only to make Pi write a new session to disk. */
 function isOpener(message: Message): boolean {
   return message.role === "user" && "opener" in message;
 }
@@ -960,7 +964,7 @@ function isSubstance(block: Ai.AssistantMessage["content"][number]): boolean {
   return block.type === "toolCall" || (block.type === "text" && block.text.trim() !== "");
 }
 
-/** Providers never see failed replies, and drop empty ones, which would leave two user turns. */
+/** The messages without failed replies. An empty reply gets a text, as dropping it would leave two user turns. */
 function conversation(messages: Message[]): Message[] {
   const kept: Message[] = [];
   for (const message of messages) {
@@ -979,7 +983,7 @@ function summaryIn(messages: Message[]): Message | undefined {
   return first?.role === "compactionSummary" ? first : undefined;
 }
 
-/** Retires rounds up to `base`, and those that were over by the time of the last compaction. */
+/** Shortens to "Continue." the instructions of rounds up to `base`, and of those over by the last compaction. */
 function retire(messages: Message[], base: number): Message[] {
   const cutAt = summaryIn(messages)?.timestamp ?? 0;
   if (cutAt === 0 && (messages.find(isInstruction)?.details?.round ?? 0) > base) return messages;
@@ -995,7 +999,7 @@ function retire(messages: Message[], base: number): Message[] {
   });
 }
 
-/** An unanswered instruction gives its place to its retry or, once retired, to the user. */
+/** Drops an unanswered instruction in favour of its retry or, once it is retired, of the user's message. */
 function supersede(messages: Message[]): Message[] {
   const kept: Message[] = [];
   let unanswered = -1;
@@ -1016,7 +1020,7 @@ function supersede(messages: Message[]): Message[] {
 
 type Summary = Extract<Message, { role: "compactionSummary" }>;
 
-/** A summary holds the goal, unless the instruction that follows it does. */
+/** Makes sure that a summary holds the goal, unless the instruction that follows it does. */
 function summaryWith(goal: string, message: Summary, following?: Message): Summary {
   const { summary } = message;
   if (!summary.includes(goal)) return { ...message, summary: `${summary}\n\n## The goal, in full\n${goal}` };
@@ -1028,7 +1032,7 @@ function summaryWith(goal: string, message: Summary, following?: Message): Summa
   };
 }
 
-/** Each goal stands in full once: a long one in its first instruction, and one whose loop is over without the rules. */
+/** Spells each goal out once: a long one in its first instruction, and that of an ended loop without the rules. */
 function supplyGoal(messages: Message[], log: Pick<Log, "goals" | "state">, on: boolean): Message[] {
   const { startedAt } = log.state;
   let shown: string | undefined;
@@ -1049,7 +1053,7 @@ function supplyGoal(messages: Message[], log: Pick<Log, "goals" | "state">, on: 
   });
 }
 
-/** A reply of Claude's has its thinking signed together with all that came before. `loopView` says how that was shaped. */
+/** Claude signs its thinking together with all that came before. `loopView` identifies how that was rewritten. */
 type Signed = Ai.AssistantMessage & { loopView?: number };
 
 function isSigned(message: Message): message is Signed {
@@ -1057,12 +1061,12 @@ function isSigned(message: Message): message is Signed {
   return /claude/i.test(`${message.model} ${message.responseModel}`) && !message.api.includes("responses");
 }
 
-/** A figure for how a message has been rewritten. Their sum tells one view of a history from another. */
+/** A number for how a message was rewritten. The sum over all messages identifies one view of a history. */
 function rewriting(message: Message, stored: Set<Message>): number {
   return stored.has(message) ? 0 : (message.timestamp % 1e6) + JSON.stringify(message).length;
 }
 
-/** Claude refuses thinking whose history has changed since. What it thought under this very view stays. */
+/** Leaves out thinking whose history has been rewritten since, as Claude would refuse the request. */
 function withoutStaleThinking(shaped: Message[], messages: Message[]): Message[] {
   if (!shaped.some(isSigned)) return shaped;
   const [stored, cutAt] = [new Set(messages), summaryIn(messages)?.timestamp ?? 0];
@@ -1079,7 +1083,7 @@ function withoutStaleThinking(shaped: Message[], messages: Message[]): Message[]
 
 export const NO_USAGE = { input: 0, output: 0, cacheRead: 0, cacheWrite: 0 };
 
-function standInReply(before: Message): Ai.AssistantMessage {
+function fillerReply(before: Message): Ai.AssistantMessage {
   const text = before.role === "compactionSummary" ? "Understood." : NO_REPLY.text;
   const usage = { ...NO_USAGE, totalTokens: 0, cost: { ...NO_USAGE, total: 0 } };
   const source = { api: "pi-loop", provider: "pi-loop", model: "pi-loop", timestamp: before.timestamp };
@@ -1097,7 +1101,7 @@ function alternate(messages: Message[]): Message[] {
     const sent =
       message.role !== "system" && !(message.role === "bashExecution" && message.excludeFromContext);
     const isUserTurn = sent && message.role !== "assistant" && message.role !== "toolResult";
-    if (isUserTurn && unanswered) kept.push(standInReply(unanswered));
+    if (isUserTurn && unanswered) kept.push(fillerReply(unanswered));
     kept.push(message);
     const closes = message.role === "assistant" && message.content.every(({ type }) => type !== "toolCall");
     if (sent) unanswered = closes ? undefined : message;
@@ -1165,7 +1169,7 @@ export function fold(log: Log, entry: Pi.SessionEntry, features: Features): void
   features.fold?.(log, entry, change);
 }
 
-/** An entry without its parent shows that a line was lost. A torn last line has no child. */
+/** Reads a whole session. An entry without its parent shows that a line was lost; a torn last line has no child. */
 export function foldAll(entries: Pi.SessionEntry[], features: Features): Log {
   const log = emptyLog(features);
   const ids = new Set(entries.map(({ id }) => id));
@@ -1200,13 +1204,13 @@ export function recordOf(before: State, after: State, features: Features): Parti
 
 // Older sessions
 
-/** They have most rounds' record in the instruction, as JSON. One that was written meanwhile is newer. */
+/** Older sessions keep a round's record in its instruction, as JSON. A separate record of that round wins. */
 function recordInInstruction(entry: Pi.SessionEntry, { iteration }: State): { data: unknown } | undefined {
   const { round = 0, state }: Partial<Details> & { state?: string } = detailsOf(entry) ?? {};
   return state && round > iteration ? { data: fromJson(state) } : undefined;
 }
 
-/** They have the opener unmarked, after an instruction. */
+/** Older sessions do not mark the opener. It is the `/loop` message that directly follows an instruction. */
 function isOlderOpener(message: Message, previous?: Message): boolean {
   if (message.role !== "user" || !isInstruction(previous)) return false;
   return Ai.contentText(message.content).startsWith("/loop ");
@@ -1219,7 +1223,7 @@ const fromProc = (path: string) => attempt(() => fs.readFileSync(`/proc/${path}`
 /** The clock and the uptime drift apart when a virtual machine sleeps, so neither can tell a reboot. */
 const bootId = (): string | undefined => fromProc("sys/kernel/random/boot_id");
 
-/** Tells a process from a later one with its pid. Empty where neither /proc nor `ps` says. */
+/** The start time of a process, which tells it from a later one with its pid. Empty if it cannot be read. */
 function birthOf(pid: number): string {
   const fields = fromProc(`${pid}/stat`)?.split(") ").at(-1)?.split(" ");
   if (fields) return fields[0] === "Z" ? "dead" : (fields[19] ?? "");
@@ -1228,7 +1232,7 @@ function birthOf(pid: number): string {
   return started?.toString().replace(/\W/g, "") ?? "";
 }
 
-/** Windows has neither. There the owner listens on a pipe with this name, which is gone once the process is. */
+/** Windows has no /proc or `ps`. There the owner listens on a pipe of this name, which goes with the process. */
 const pipeOf = (pid: number, birth: string): string => String.raw`\\.\pipe\pi-loop-${pid}-${birth}`;
 
 export function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
@@ -1253,10 +1257,10 @@ export function isOtherLivePi({ pid, birth, boot }: Owner): boolean {
 /** Tells other Pis where a loop is, even if its session is elsewhere, damaged or unsaved. */
 export interface Address {
   cwd: string;
-  file: string; // The session's.
+  file: string; // The path of the session's file.
   owner: Owner;
   stands?: "on" | "paused" | "preparing" | "off"; // A loop that is "on" has yet to end, even if its Pi is down.
-  lone?: boolean; // It runs from this file alone, and so takes no command from another Pi.
+  lone?: boolean; // The loop runs from this file alone, and so takes no command from another Pi.
 }
 
 export const addressBook = (name = ""): string => join(Pi.getAgentDir(), "sessions", "pi-loop", name);
@@ -1269,7 +1273,7 @@ export function addressOf({ cwd, sessionManager }: Pi.ExtensionContext, owner: O
 export const addressFile = ({ owner, file }: Address): string =>
   addressBook(`${owner.session}-${hash("sha1", file).slice(0, 8)}`);
 
-/** If this fails, a Pi that opens the session itself still finds the loop. */
+/** A failure is ignored: a Pi that opens the session itself still finds the loop. */
 export function writeAddress(address: Address): void {
   const path = addressFile(address);
   attempt(() => {
@@ -1279,7 +1283,7 @@ export function writeAddress(address: Address): void {
   });
 }
 
-/** Owns the session's entries and their fold. `state` runs ahead of `log.state` until it is saved. */
+/** Reads and writes the loop's entries in the session. `state` runs ahead of `log.state` until it is saved. */
 class Store {
   log: Log;
   state: State;
@@ -1330,7 +1334,7 @@ class Store {
     this.state = change(this.state);
   }
 
-  /** Never throws: a stop must hold even when it cannot be saved. The next save makes up for it. */
+  /** Stores what has changed. It never throws, as a stop must hold even unsaved; the next save makes up for it. */
   save(repeated?: Partial<State>): void {
     this.writing(() => {
       const { state: stored, damaged } = this.current();
@@ -1382,7 +1386,7 @@ class Store {
     return messagesIn(this.session.getBranch()).findLast((message) => message.role === "assistant");
   }
 
-  /** Pi would append to a deleted file without its beginning, so that is written again first. */
+  /** Runs a write. Pi would append to a deleted file without its beginning, so that is written again first. */
   private writing(write: () => void): void {
     try {
       const file = this.session.getSessionFile();
@@ -1448,8 +1452,8 @@ export function abortKeepingQueue({ pi, ctx }: Host): void {
 const PING = "/loop --pi-loop-ping";
 
 /**
- * While any extension's `agent_settled` handler runs, Pi queues all input, and a run started from
- * that queue would hold up a stop command behind it for ever. The answer says the queue is empty.
+ * A message to ourselves, whose arrival shows that Pi's input queue is empty. Pi queues all input while any
+ * extension's `agent_settled` handler runs, and a run started from that queue would hold up a stop for ever.
  */
 class Ping {
   answer?: () => void;
@@ -1479,7 +1483,7 @@ function isSecondCopy(pi: Pi.ExtensionAPI): boolean {
   return call.answered;
 }
 
-/** Pi clears the screen for another session, and loads its extensions anew. This outlives both. */
+/** Holds a warning for the next session. Pi clears the screen and reloads its extensions when it switches. */
 const PROCESS = globalThis as { piLoopLeft?: { session: string; text: string } };
 
 const OLDEST_PI = "1.9.1";
@@ -1503,7 +1507,7 @@ export const isVirtual = (model?: Model): boolean => model?.api === "pi-virtual"
 
 // ── Display ─────────────────────────────────────────────────────────────────────────────────────
 
-/** Each of these classes alone changes its piece of a session's loop, and reaches the others through it. */
+/** A part of a session's loop. Only the part itself changes its data, and it reaches the others through `loop`. */
 export class LoopPart {
   protected readonly loop: Loop;
 
@@ -1512,7 +1516,7 @@ export class LoopPart {
   }
 }
 
-/** Owns what was last shown, and which episodes the user has been told of. */
+/** Shows notices and the status line, and remembers what the user has been told already. */
 class Display extends LoopPart {
   private readonly episodes = new Map<string, unknown>();
   private shown?: string;
@@ -1527,7 +1531,7 @@ class Display extends LoopPart {
     this.say(text, "warning");
   }
 
-  /** Whether a topic has a value that it did not have last time. No value ends its episode. */
+  /** Whether a topic has a value that it did not have last time. After an empty value, the same one is news again. */
   isNews(topic: string, value: unknown): boolean {
     const news = Boolean(value) && this.episodes.get(topic) !== value;
     this.episodes.set(topic, value);
@@ -1564,15 +1568,15 @@ class Display extends LoopPart {
 /** What is known of one of Pi's runs. */
 interface Run {
   started: boolean;
-  working?: boolean; // It has not fallen silent since it last began a turn.
+  working?: boolean; // The model has begun a turn, and has not yet ended its work.
   cut?: Cut;
   reachedBoundary?: boolean;
   silent?: boolean; // The latest reply made no tool call.
-  status?: number; // That of the latest response, if it is an error.
-  retryAt?: number; // The time that it asked to be retried at.
+  status?: number; // The HTTP status of the latest response, if that was an error.
+  retryAt?: number; // When the provider asked to be tried again.
 }
 
-/** Owns what the session does not record of the running round. */
+/** Tracks what the session does not record of the running round. */
 class RunTracker extends LoopPart {
   run: Run = { started: false };
   tools: Tools = { count: 0, failed: 0, ms: 0 };
@@ -1597,7 +1601,7 @@ class RunTracker extends LoopPart {
     Object.assign(this.run, { reachedBoundary: true, working: false });
   }
 
-  /** Aborts the run, and says whether this is the first reason to. */
+  /** Aborts the run. Returns false if it had been aborted already. */
   cut(why: Cut): boolean {
     if (this.run.cut) return false;
     this.run.cut = why;
@@ -1620,8 +1624,8 @@ class RunTracker extends LoopPart {
   }
 
   /**
-   * Pi's own retries ignore Retry-After, repeat some overflows, and keep the user waiting. But they
-   * are a virtual model's chance to fail over.
+   * Returns "error" if the run should be cut to keep Pi from retrying: its retries ignore Retry-After and repeat some
+   * overflows. A virtual model keeps them, as they are its chance to fail over.
    */
   replied(message: Ai.AssistantMessage): "error" | undefined {
     const { pi, ctx } = this.loop;
@@ -1659,7 +1663,7 @@ function openRound({ ctx, store, tracker, features }: Loop): Outgoing | undefine
   return { customType: INSTRUCTION, content, display: true, details };
 }
 
-/** Books the run that has ended. */
+/** Puts the outcome of the run that has ended, and any error of the provider's, into the state. */
 function settle({ ctx, store, tracker, features, events }: Loop): void {
   const { state: before } = store;
   const log = { ...store.current(), state: before };
@@ -1733,7 +1737,7 @@ const SECONDS = { heartbeat: 0.25, watchdog: 15, restore: 1.5, quietKeyboard: 3,
 /** Seconds before a round is taken up again after Esc, or after a run that Pi gave up. */
 const RESTART = { first: 1, most: 30 };
 
-/** Between rounds Pi may be busy with the user. `notBefore` moves on with each key if `forQuiet`. */
+/** Between rounds Pi may be busy with the user. With `forQuiet`, every key that is pressed delays `notBefore`. */
 type Mode = { is: "between"; notBefore?: number; forQuiet?: boolean } | { is: "off" | "round" | "closed" };
 
 /** The steps that need no waiting, and can be taken from any of Pi's hooks. */
@@ -1743,7 +1747,7 @@ const doingOf = (step?: Step): string | undefined => (step?.do === "task" ? step
 
 const isUrgent = (step: Step): boolean => step.do === "task" && Boolean(step.urgent);
 
-/** Owns the Mode, the one job and the timers. It asks `next`, and performs the Step. */
+/** Asks `next` what to do, and does it. Steps that wait run in the job: one task at a time, which can be aborted. */
 class Driver extends LoopPart {
   /** The step that the job is at. */
   step?: Step;
@@ -1763,7 +1767,7 @@ class Driver extends LoopPart {
     return this.mode.is === "round" || this.mode.is === "between";
   }
 
-  /** Makes this process the one that drives the stored loop. A `change` has to follow. */
+  /** Makes this process the one that drives the stored loop. The caller has to call `change` next. */
   takeOver(notBefore?: number): void {
     const { ctx, store } = this.loop;
     const rival = store.claim(thisPi(ctx));
@@ -1773,7 +1777,7 @@ class Driver extends LoopPart {
     this.enter({ is: "between", notBefore }, { redraw: false });
   }
 
-  /** Applies what the user has asked for. `anew` drops the job, whose result would be out of date. */
+  /** Applies what the user has asked for. `anew` aborts the job, whose result would be out of date. */
   async change(update: Update, anew: boolean): Promise<void> {
     const { store, display } = this.loop;
     store.update(update);
@@ -1830,7 +1834,7 @@ class Driver extends LoopPart {
     await this.catchUp(true);
   }
 
-  /** Never waits here: Esc and quitting would wait too. Anything slow is left to the job. */
+  /** Continues Pi's run with the next round if it can. It never waits, since Esc and quitting would wait too. */
   atBoundary(event: Pi.AgentBeforeSettleEvent): Pi.BoundaryResult | undefined {
     if (event.outcome === "aborted") return undefined;
     this.loop.tracker.reachBoundary();
@@ -1881,7 +1885,7 @@ class Driver extends LoopPart {
   async shutdown(reason: Pi.SessionShutdownEvent["reason"]): Promise<void> {
     const { store } = this.loop;
     if (this.mode.is === "between") this.enter({ is: "between" });
-    // A job that does nothing keeps the gate shut.
+    // While there is a job, even one that does nothing, `wake` starts no other.
     this.job = new AbortController();
     await this.catchUp();
     // This Pi may live on in another session, and must not hold on to this one.
@@ -1903,9 +1907,9 @@ class Driver extends LoopPart {
     if (this.on) this.loop.store.save();
   }
 
-  // The gate, the job and the timers
+  // The job and the timers
 
-  /** The one gate. */
+  /** Starts the job if the loop is between rounds and Pi is idle. Nothing else starts one. */
   private async wake(): Promise<void> {
     await this.guarded(async () => {
       if (this.mode.is !== "between" || this.job || !this.loop.ctx.isIdle()) return;
@@ -1916,7 +1920,7 @@ class Driver extends LoopPart {
     });
   }
 
-  /** The one job: ask, perform, record, until a run starts or the loop stops. */
+  /** The job: it asks `next`, performs the step and records the result, until a run starts or the loop stops. */
   private async work(signal: AbortSignal): Promise<void> {
     const { pi, ctx, store, display, ping } = this.loop;
     await ping.send(pi, signal);
@@ -1929,7 +1933,7 @@ class Driver extends LoopPart {
       const step = this.advance();
       if (signal.aborted) return;
       this.step = step;
-      // Sending stores and draws by itself.
+      // The step "send" saves the state and redraws by itself.
       if (step.do !== "send") {
         this.record();
         display.refresh();
@@ -1975,7 +1979,7 @@ class Driver extends LoopPart {
         return step.run(this.loop, signal);
       case "wait":
         this.nextEpoch();
-        // Short steps follow the wall clock, which goes on while a laptop is suspended.
+        // Sleeping a second at a time follows the wall clock, which goes on while a laptop is suspended.
         return sleep(Math.max(0, Math.min(step.until - Date.now(), 1000)), undefined, { signal });
     }
   }
@@ -1998,7 +2002,7 @@ class Driver extends LoopPart {
     };
   }
 
-  /** The one writer of the mode. It ends the job. The timers exist exactly while there is something to drive. */
+  /** Changes the mode, and aborts the job. The timers exist exactly while the loop is on. */
   private enter(mode: Mode, { redraw = true } = {}): void {
     this.job?.abort();
     this.job = this.step = undefined;
@@ -2099,7 +2103,7 @@ async function restore(loop: Loop, reason: Pi.SessionStartEvent["reason"]): Prom
   if (stops) await driver.catchUp();
 }
 
-/** The state that a `/loop` builds on. After a doubt, only a new goal will do, and nothing is kept. */
+/** The state that a `/loop` builds on. If the stored one cannot be trusted, a goal is needed and nothing is kept. */
 export function stateToBuildOn({ store, features }: Loop, goal?: string): State {
   if (goal && goal.length > LONGEST_GOAL) throw new Refusal(TOO_LONG);
   if (!store.whyItStaysOff) return store.state;
@@ -2120,7 +2124,7 @@ export async function turnOn(loop: Loop, typed: string | undefined, update: Upda
   const anew = startedAt !== before.startedAt;
   // A loop that was on when its Pi went is only taken up again, as it would be by itself.
   if (wasOn || before.phase === "off") store.update((state) => woken(state, Date.now()));
-  // Given again, the same words may mean another "plan above".
+  // A goal that is typed again is stored again: "the plan above" may now mean another plan.
   store.save(anew && (typed || goal === DEFAULT_GOAL) ? { goal } : {});
   store.persist(goal);
   const replaced = anew || goal === before.goal ? undefined : before.goal;
@@ -2176,7 +2180,7 @@ export const STOP_WORDS =
   "stop|end|off-now|clear|cancel|exit|quit|abort|halt|kill|terminate|break|disable|reset";
 export const FILLER =
   "(?:[ ,]+(?:right|now|it|this|that|the|loop|looping|please|all|everything|immediately))*";
-/** "Finish it" is a goal, so that verb stands alone. */
+/** "Finish it" is a goal, so "finish" is a verb only when it stands alone. */
 const VERBS: [Verb, string][] = [
   ["status", "status|stats"],
   ["help", "help(?: all)?"],
@@ -2203,7 +2207,7 @@ export function readVerb(text: string): Verb | undefined {
 export const DASHES = String.raw`(?:--|[—–−]-?|-[—–])`;
 const OPTION = new RegExp(String.raw`(?<!\S)(?:${DASHES}[a-z]|-(?:max|h\b))[\w-]*`, "i");
 
-/** The lone file's reading of what follows `/loop`. What the package would act on must not pass for a goal. */
+/** The goal in what follows `/loop`. An option or a verb that only the package knows is refused. */
 function plainGoal({ pi }: Host, args: string): string {
   if (/^--\s/.test(args)) return args.slice(2).trim();
   const option = OPTION.exec(args.replace(/```[^]*?```|`[^`]*`/g, "``"))?.[0];
@@ -2261,7 +2265,7 @@ async function takePlain(loop: Loop, text: string): Promise<boolean> {
 /** Git Bash takes an argument such as /loop-off for a path, and puts its own folder in front. */
 const CONVERTED_COMMAND = /^[a-z]:\/(?:[^\n/]+\/)+?loop(?:-[\w-]+)?(?!\S)/i;
 
-/** Says whether the text is such an argument of Pi's. Print mode exits, since further words would go to the model. */
+/** Refuses the text if it is such a converted argument. Print mode exits, or further words would go to the model. */
 function refusesConverted({ ctx, display }: Loop, text: string): boolean {
   const argument = process.argv.find((each) => CONVERTED_COMMAND.test(each) && text.endsWith(each));
   const path = CONVERTED_COMMAND.exec(argument ?? "")?.[0];
@@ -2335,7 +2339,7 @@ function beforeCompaction(
   return {};
 }
 
-/** Shapes each request, and notes in a signed reply which view it answers. */
+/** Rewrites each request, and marks a reply of Claude's with the view of the history that it answers. */
 function hookContext({ pi, store, driver, features }: Loop): void {
   let request: { shaped: Message[]; messages: Message[] } | undefined;
   pi.on("context_with_system", ({ messages }) => {
@@ -2403,7 +2407,7 @@ function drawInstructions(pi: Pi.ExtensionAPI, log: () => Log): void {
   );
 }
 
-/** Gives the session's loop. Under the SDK, `session_start` may never come, so a command opens it too. */
+/** Returns the session's loop. Under the SDK, `session_start` may never come, so a command opens it too. */
 export type Opener = (ctx: Pi.ExtensionContext, reason?: Pi.SessionStartEvent["reason"]) => Promise<Loop>;
 
 /** Pi loads its extensions anew for each session, so this makes one loop. A second copy makes none. */

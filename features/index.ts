@@ -93,7 +93,7 @@ const ORDER = {
 
 type Ordered = (typeof ORDER)[keyof typeof ORDER][number];
 
-/** This does not compile if a task is missing from the order. */
+/** The tasks with these names. This does not compile if a task is missing from ORDER. */
 function tasksOf(names: readonly TaskName[]): [Ordered, Task][] {
   return names.map((name) => [name, TASKS[name]]);
 }
@@ -104,8 +104,8 @@ function stepAt(stage: Stage, state: State, moment: Moment): Step | undefined {
   if (stage === "beforeInstruction") {
     return dueTask(tasksOf(ORDER.beforeInstruction), state, moment) ?? fileStep(state, moment);
   }
-  const owed = isOver(state.outcome) ? [...ORDER.afterRun, ...ORDER.afterRound] : ORDER.afterRun;
-  const possible = state.found.unguarded ? (["giveBack"] as const) : owed;
+  const all = isOver(state.outcome) ? [...ORDER.afterRun, ...ORDER.afterRound] : ORDER.afterRun;
+  const possible = state.found.unguarded ? (["giveBack"] as const) : all;
   return heldUp(state, moment, ENDINGS) ?? dueTask(tasksOf(possible), state, moment, true);
 }
 
@@ -126,7 +126,7 @@ function factsOf(loop: Loop): Partial<Facts> {
 /** Pi calls handlers in this order, after those of the plain loop. */
 const HOOKS = [
   hookAddress,
-  hookUnstick, // Before all that read a reply, since it may mark one as aborted.
+  hookUnstick, // This goes before all hooks that read a reply, since it may mark one as aborted.
   hookHeadless, // Before hookHangs, which turns an aborted reply into an error.
   hookWindow, // Before hookHangs, which waits for a summary that has not been cancelled.
   hookHangs,

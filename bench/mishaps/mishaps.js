@@ -93,7 +93,6 @@ export function scriptFor(job, mishap, onOnset) {
       request.failed = true;
       return odd;
     }
-    await sleep(REPLY_MS);
-    return odd || ordinaryReply(request, job);
+    return sleep(REPLY_MS, odd || ordinaryReply(request, job));
   };
 }

@@ -6,14 +6,23 @@ import { join } from "node:path";
 import { startPi } from "../../test/harness/pi.js";
 import { ROOT } from "../../test/harness/sandbox.js";
 
+/** A shell loop would go on for ever if the benchmark were interrupted. */
+const running = new Set();
+process.on("exit", () => running.forEach((run) => void run.kill("SIGTERM")));
+process.on("SIGINT", () => process.exit(130));
+
 /** The command sees `variables`. It has a process group of its own, so that a kill ends its Pi too. */
 function inShell(box, command, variables) {
   const env = { ...box.env, ...variables };
   const child = spawn("sh", ["-c", command], { cwd: box.project, env, detached: true, stdio: "ignore" });
   const run = {};
-  const closed = once(child, "close").then(([code]) => (run.code = code));
+  running.add(run);
+  const closed = once(child, "close").then(([code]) => {
+    running.delete(run);
+    run.code = code;
+  });
   run.kill = (signal) => {
-    if (run.code === undefined) process.kill(-child.pid, signal);
+    if (running.has(run)) process.kill(-Number(child.pid), signal);
     return closed;
   };
   return run;

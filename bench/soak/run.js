@@ -15,7 +15,7 @@ const BREAKS = {
   ],
   watchdog: [/was dead/, [WATCHDOG, "{}"]],
   restore: [/was dead/, [/await restore\(made, reason\)/, "await Promise.resolve()"]],
-  brake: [/not slowed/, [/const SLOWDOWN = .*/, "const SLOWDOWN = { first: 0, most: 0 };"]],
+  slowdown: [/not slowed/, [/const SLOWDOWN = .*/, "const SLOWDOWN = { first: 0, most: 0 };"]],
   chain: [/not in the chain/, [/tree && !found\.committed,/, "false,"]],
   guard: [
     /protected file/,

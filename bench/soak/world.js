@@ -34,7 +34,7 @@ export class World {
   errorsInARow = 0;
   roundsSinceCompaction = 0;
   open = undefined;
-  /** While the model claims to be blocked: how many rounds it has, and the end of the brake's wait. */
+  /** While the model claims to be blocked: how many rounds it has, and the end of the slowdown's wait. */
   blocked = undefined;
   notBefore = 0;
   watching = false;
@@ -148,9 +148,9 @@ export class World {
   report({ round, last }) {
     if (last.includes("wrote it")) this.wrote.add(round);
     if (this.blocked === undefined || this.wrote.has(round)) return say(`Round ${round} is done.`);
-    const brake = ++this.blocked < 3 ? 0 : 2 ** (this.blocked - 2);
-    this.dueIn(brake);
-    this.notBefore = Date.now() + brake * 1000;
+    const slowdown = ++this.blocked < 3 ? 0 : 2 ** (this.blocked - 2);
+    this.dueIn(slowdown);
+    this.notBefore = Date.now() + slowdown * 1000;
     return say("LOOP_BLOCKED: the database is down.");
   }
 }

@@ -38,7 +38,7 @@ const RUNNERS: Record<Subcommand, (loop: Loop, args: string) => Promise<void>> =
   "off-now": (loop) => stopLoop(loop, "off-now"),
 };
 
-/** Says whether the text was a command. */
+/** Runs the text if it is a command of the loop, and returns whether it was. */
 export async function take(loop: Loop, text: string): Promise<boolean> {
   const [queue, headless] = [service(loop, CommandQueue), service(loop, Headless)];
   const prompt = headless.promptIn(text);
@@ -92,7 +92,7 @@ async function dispatch(loop: Loop, args: string, attached: string, signal: Abor
 }
 
 const FROM_HERE = "From here, you can use /loop status, /loop-tell, /loop pause and /loop-off.";
-/** Time for a run to begin. */
+/** Milliseconds that a run gets to begin. */
 const STARTING_MS = 1500;
 
 /** Pi also takes piped text that happens to begin with /loop for the command. */

@@ -11,7 +11,7 @@ export const SUBCOMMAND_HELP: Record<Subcommand, { usage: string; description: s
   "off-now": { usage: "", description: COMMANDS["loop-off-now"] },
 };
 
-/** The README has the same four. */
+/** The four usual jobs. The README shows the same commands. */
 export const SHORT_HELP = `Keep working
   /loop Improve the test coverage --max-cost 5
 Fix until green

@@ -30,11 +30,11 @@ ${goal}
 Where either file exists, read it and update it; discard nothing that still holds. Ask no questions.`;
 }
 
-/** Owns that run. */
+/** Starts the run of --prepare, follows it, and reports how it has ended. */
 export class Preparation extends LoopPart {
   running = false;
 
-  /** `signal` is aborted by a stop that has overtaken the command. */
+  /** Starts the run. `signal` is aborted if the user stops the loop before this command has taken effect. */
   async start({ goal, options: given, ...before }: State, signal: AbortSignal): Promise<void> {
     const { pi, ctx, store, display } = this.loop;
     const { prepare: _prepare, model, file = "GOAL.md", ...rest } = given;
@@ -65,7 +65,7 @@ export class Preparation extends LoopPart {
     const [began, steps] = [Date.now(), service(loop, HangDetector)];
     while (!isGone(loop) && !loop.ctx.isIdle()) {
       if (steps.isHung(options)) loop.ctx.abort();
-      // The features then look for a stalled request and a stop from another Pi.
+      // On a heartbeat, the features look for a stalled request and for a stop from another Pi.
       loop.events.emit("heartbeat");
       await sleep(20);
     }

@@ -8,7 +8,7 @@ export class CommandQueue extends LoopPart {
   private last: Promise<unknown> = Promise.resolve();
   private starts = new AbortController();
 
-  /** A stop aborts it, and with it every `/loop` that has yet to take effect. */
+  /** A signal that the next stop aborts, and with it every `/loop` that has yet to take effect. */
   get startSignal(): AbortSignal {
     return this.starts.signal;
   }
@@ -20,7 +20,7 @@ export class CommandQueue extends LoopPart {
     this.starts = new AbortController();
   }
 
-  /** For the stops, which wait for nothing. */
+  /** Runs a command without queueing it. This is for the stops, which must wait for nothing. */
   async atOnce(command: () => Promise<void>): Promise<void> {
     const headless = service(this.loop, Headless);
     headless.commandEnded(undefined);

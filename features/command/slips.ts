@@ -50,7 +50,7 @@ function isMistyped(word: string, name: string): boolean {
   );
 }
 
-/** For what follows `/loop-`, if that is no command. */
+/** The refusal of `/loop-NAME` where there is no such command, with a guess at what was meant. */
 export function unknownCommand(name: string): Refusal {
   const words = name.toLowerCase().replace(/[-_]/g, " ");
   const guess = readVerb(words) ? words : (commandMeant(words)?.slice("/loop ".length) ?? words);

@@ -42,7 +42,7 @@ function resolvedOptions(ctx: Pi.ExtensionContext, options: Options): Options {
   return { ...options, ...Object.fromEntries(names) };
 }
 
-/** Headless, the default goal needs a conversation that this Pi has had. */
+/** Refuses the default goal in print mode, unless this Pi has had a conversation to carry on. */
 function refuseDefaultGoal(loop: Loop): void {
   const { ctx, store, openedAt } = loop;
   if (ctx.hasUI || (store.lastReply()?.timestamp ?? 0) >= openedAt) return;
@@ -54,7 +54,7 @@ function refuseDefaultGoal(loop: Loop): void {
   );
 }
 
-/** `signal` is aborted by a stop that overtakes this command. */
+/** Runs a `/loop` command. `signal` is aborted if the user stops the loop before it has taken effect. */
 export async function startLoop(loop: Loop, command: Command, signal: AbortSignal): Promise<void> {
   const { ctx, display } = loop;
   const { goal: typed, options: given, warning } = command;

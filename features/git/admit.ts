@@ -32,8 +32,9 @@ export async function checkGitOptions({ ctx, display }: Loop, options: Options, 
 }
 
 /**
- * Why a loop with these options cannot run here: it or another loop of the working tree undoes work. Of two that have
- * begun at once, the later gives way. A loop of the lone file looks for no other, so it always counts.
+ * Why a loop with these options cannot run here, if there is another loop in the working tree and one of the two
+ * undoes work. Of two that have begun at once, the later gives way. A loop of the lone file never gives way, as it
+ * looks for no other.
  */
 export function rivalLoop(ctx: Pi.ExtensionContext, options: Options, since = Infinity): string | undefined {
   const holds = (outer: string, inner: string): boolean =>
@@ -49,7 +50,10 @@ export function rivalLoop(ctx: Pi.ExtensionContext, options: Options, since = In
   );
 }
 
-/** A rule like `*` leaves the folder itself alone, and may let some of its files in. */
+/**
+ * Whether git ignores the loop's whole folder. A rule like `*` leaves the folder itself alone, and may let some of its
+ * files in.
+ */
 async function isIgnoredFolder(repository: Repository): Promise<boolean> {
   const folder = parentOf(repository.progress);
   const ignores = (path: string): Promise<boolean> =>

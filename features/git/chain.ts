@@ -1,4 +1,4 @@
-// The chain: the loop's commits under refs/pi-loop.
+// The chain: the series of commits under refs/pi-loop in which the loop keeps every round, off the user's branches.
 import { joinTruthy, Loop, type MaybeText, oneLine, type State } from "../../index.ts";
 import { bodyOf } from "../rounds/replies.ts";
 import { reportLine } from "../rounds/state.ts";
@@ -15,11 +15,11 @@ export const ROLE_TRAILER = "Pi-Loop-Role";
 
 /**
  * What a commit holds: a round that stays or one that does not, the files between rounds, or a state that is about to
- * be undone. It stands in the last paragraph, after all that a model has written.
+ * be undone. The role is a trailer in the message's last paragraph, where nothing that a model writes can stand.
  */
 export type Role = "round" | "taken-back" | "files" | "passing" | "put-back";
 
-/** The loop's commits, off every branch. */
+/** Reads and extends one session's chain. */
 export class Chain {
   private readonly repository: Repository;
   private readonly ref: string;
@@ -36,7 +36,10 @@ export class Chain {
     return commit ? { commit, tree, subject: words.join(" ") } : undefined;
   }
 
-  /** Adds a tree unless it is there last, and gives the chain's end. `movedTo` is where the user has put HEAD. */
+  /**
+   * Commits a snapshot, unless the last commit has the same tree, and returns the chain's last commit. `movedTo` is
+   * where the user has put HEAD.
+   */
   async add({ tree }: Snapshot, role: Role, message: string, movedTo?: string): Promise<string> {
     const { repository } = this;
     const tip = await this.tip();
@@ -54,14 +57,14 @@ export class Chain {
     return commit;
   }
 
-  /** What has changed since the last snapshot that worked counts as the work of a round that had none. */
+  /** Commits all that has changed since the last good snapshot as the work of a round whose own snapshot failed. */
   async addLate(snapshot: Snapshot, round: number): Promise<void> {
     const tip = await this.tip();
     if (tip && !tip.subject.startsWith(`Round ${round}:`))
       await this.add(snapshot, "round", `Round ${round}: (no report)\n\n${SAVED_LATE}`);
   }
 
-  /** Keeps a tree that has no commit yet from `git gc`, or lets it go. */
+  /** Protects a tree that has no commit yet from `git gc`. With no snapshot, it ends that protection. */
   async pin(snapshot?: Snapshot): Promise<void> {
     const ref = this.ref.replace("pi-loop", "pi-loop-open");
     const change = snapshot ? [ref, snapshot.tree] : ["-d", ref];
@@ -69,7 +72,7 @@ export class Chain {
   }
 }
 
-/** The first paragraph of the body is the loop's own, and `/loop-branch` copies it. */
+/** The message of a round's commit. The first paragraph of the body is the loop's own, and `/loop-branch` copies it. */
 export function roundMessage(state: State, report: string): string {
   const { found, iteration, check, options } = state;
   const fate = found.fate === "kept" ? "Kept" : options["keep-best"] && "Not kept";
@@ -87,7 +90,7 @@ export function roundMessage(state: State, report: string): string {
   return joinTruthy("\n\n", `Round ${iteration}: ${subject}`, facts, bodyOf(report, subject));
 }
 
-/** For the reviewer. */
+/** The diff of all the work since the loop began, as evidence for the reviewer. */
 export async function diffSoFar({ ctx, store }: Loop): Promise<MaybeText> {
   const { firstCommit, tree } = store.state;
   const end = tree?.end?.split("-")[0];

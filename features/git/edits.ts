@@ -18,14 +18,17 @@ import {
 import { LARGEST_UNTRACKED, lstatOf } from "./ignored.ts";
 import { Repository } from "./repository.ts";
 
-/** After so many files, a snapshot is taken, so that the stored record stays small. */
+/** Once so many files have been edited, a snapshot is taken after all, so that the stored record stays small. */
 const MOST_EDITS = 20;
 /** Pi rewrites these forms of a path before it uses it. */
 const REWRITTEN_PATH = /^[@~]|^file:|[^\S ]/;
 
 type Edits = State["edits"];
 
-/** Undefined if the file is not there, and null if only a snapshot can say what writing it changes. */
+/**
+ * Reads one file as an entry of a snapshot. Returns undefined if it is not there, and null if only a whole snapshot
+ * can say what writing it changes.
+ */
 async function readEntry(repository: Repository, path: string): Promise<Entry | null | undefined> {
   const stat = lstatOf(repository.at(path));
   if (!stat) return undefined;
@@ -33,7 +36,10 @@ async function readEntry(repository: Repository, path: string): Promise<Entry | 
   return { mode: stat.mode, id: await repository.store(fs.readFileSync(repository.at(path))) };
 }
 
-/** The edits with this call's file marked as open. Nothing if a snapshot is needed, as when the user has changed that file. */
+/**
+ * Returns the edits with this call's file marked as being written. Returns nothing if a snapshot is needed, as when
+ * the user has changed that file.
+ */
 export async function openEdit(
   repository: Repository,
   last: Entries,
@@ -55,7 +61,7 @@ export async function openEdit(
   return isUnchanged && (!known || isBlob(known)) ? { ...edits, [path]: null } : undefined;
 }
 
-/** Notes what each open file holds now. A new one that git ignores is dropped. */
+/** Records what each file that was being written holds now. A new file that git ignores is dropped. */
 export async function closeEdits(repository: Repository, last: Entries, edits: Edits): Promise<Edits> {
   const closed = new Map(Object.entries(edits));
   for (const [path, entry] of Object.entries(edits)) {

@@ -3,7 +3,7 @@ import * as fs from "node:fs";
 import { posix } from "node:path";
 import { listed, quote } from "../util/text.ts";
 
-/** Why a path is in no snapshot. */
+/** The reasons for which a path can be in no snapshot. */
 export const UNCOVERED = {
   repository: "it is in a submodule or another repository",
   unreadable: "it cannot be read",
@@ -16,7 +16,7 @@ export const UNCOVERED = {
 export interface Entry {
   mode: number;
   id: string;
-  gap?: string; // Why it is not covered. Its `id` then only tells whether it has changed.
+  gap?: string; // Why the snapshot cannot hold this path. Its `id` then only tells whether it has changed.
   foreign?: boolean; // The round has moved it here from a place that no snapshot holds, so it is never deleted.
 }
 
@@ -70,7 +70,7 @@ export function isOfFile({ from, to }: Change): boolean {
   return Boolean(from?.id || to?.id);
 }
 
-/** What was never saved cannot come back, and what cannot be saved is never deleted. */
+/** Whether a change can be undone. What was never saved cannot come back, and what cannot be saved is never deleted. */
 export function canUndo({ from, to }: Change): boolean {
   return from ? !from.gap : !to?.gap && !to?.foreign;
 }
@@ -81,7 +81,10 @@ export function foldersAbove(path: string): string[] {
   return [...path.matchAll(/\//g)].map(({ index }) => path.slice(0, index));
 }
 
-/** After the user's changes, every path needs its folders, and none may lie under a file. */
+/**
+ * Repairs entries into which the user's changes were merged: every path needs its folders, and none may lie under a
+ * file.
+ */
 export function dropOrphans(entries: Entries, now: Entries): void {
   for (const [path, entry] of Array.from(entries)) {
     const folder = posix.dirname(path);

@@ -26,7 +26,7 @@ import { RoundFiles, stillHeld } from "./round-files.ts";
 import { chainOf, filesFound, REMEASURE } from "./state.ts";
 import { UsersWork } from "./users-work.ts";
 
-/** Files that a notice names, before it gives the command that lists them all. */
+/** The most files that a notice names, before it gives the command that lists them all. */
 const NAMED_AS_UNDONE = 8;
 
 /** The files after an undoing, and the commit that holds them as they were before. */
@@ -46,13 +46,13 @@ export class GuardedFiles extends RoundFiles {
     Object.assign(this.patch.found, filesFound(paths(files), deleted));
   }
 
-  /** What the check has written counts as the round's. */
+  /** Counts the round's changes again after its check, as what the check has written belongs to the round. */
   async recount(): Promise<void> {
     const { start, end } = await this.update("round", true);
     await this.protect(start, end);
   }
 
-  /** Before the tool calls with which the model answers a message. */
+  /** Takes a snapshot before the tool calls with which the model answers a message of the user's. */
   async beforeAnswer(): Promise<void> {
     const { snapshots, state } = this;
     const now = state.tree ? await snapshots.take((await this.trees())[0]) : await snapshots.begin(state);
@@ -60,7 +60,7 @@ export class GuardedFiles extends RoundFiles {
     Object.assign(this.patch, { beforeAnswer: now.name, answerMark: await headMark(this.repository) });
   }
 
-  /** Puts back what those calls have done to protected paths. */
+  /** Puts back what the tool calls of such an answer have done to protected paths. */
   async guardAnswer(): Promise<void> {
     const { snapshots, state, repository } = this;
     if (!snapshots.has(state.beforeAnswer)) return;
@@ -80,7 +80,10 @@ export class GuardedFiles extends RoundFiles {
     };
   }
 
-  /** Gives the files one side of the round. It is stored first that they may be in between. */
+  /**
+   * Makes the files what they were at the start or the end of the round. In case of a crash, it first stores that they
+   * may be in between.
+   */
   async turnTo(side: "start" | "end"): Promise<void> {
     const { store } = this.loop;
     const [start, end] = await this.trees();
@@ -95,7 +98,7 @@ export class GuardedFiles extends RoundFiles {
     if (side === "end") this.patch.found.aside = undefined;
   }
 
-  /** The user may have pulled while the round's work was set aside. */
+  /** The round's end with the user's moves of HEAD merged in. They may have pulled while the round's work was set aside. */
   private async withUsersMoves(end: Snapshot, now: Snapshot): Promise<Pick<Snapshot, "entries">> {
     const work = new UsersWork(this.repository, end.entries, now.entries);
     const { moves } = await usersMoves(this.repository, this.state.headMark);
@@ -163,7 +166,10 @@ export class GuardedFiles extends RoundFiles {
     return undone.after;
   }
 
-  /** Nothing is overwritten before it is in the chain, and nothing counts as undone before it is seen to be. */
+  /**
+   * Undoes these changes in the files. Nothing is overwritten before it is in the chain, and nothing counts as undone
+   * before a new snapshot shows that it is.
+   */
   private async undo(
     start: Snapshot,
     now: Snapshot,
@@ -233,7 +239,7 @@ export class GuardedFiles extends RoundFiles {
     );
   }
 
-  /** Says which edits of the user's have gone back with the round's, and how to get them. Each is said once. */
+  /** Tells the user which of their edits have gone back with the round's, and how to get them. Each is named once. */
   private overlapLines(undone: Change[]): string[] {
     const all = Object.entries(this.patch.overlaps ?? this.state.overlaps);
     const gone = all.filter(([path]) => undone.some((change) => change.path === path));

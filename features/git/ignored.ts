@@ -17,22 +17,22 @@ export const REBUILT = /^(?:node_modules|__pycache__)$/;
 
 export type Author = "round" | "user";
 
-/** What stays fixed for a round, whatever the round does to .gitignore or to git. */
+/** What is recorded as a round begins and then stays fixed, whatever the round does to .gitignore or to git. */
 export interface Origin {
   since: number;
   head: string;
   rules: string;
-  inodes: number[]; // Those of the files in its first snapshot.
-  branch?: string; // Missing, like the next, in a round that an older release began.
-  ignored?: Identity[]; // Files, and folders with a slash.
-  within?: Identity[]; // The first of what those folders hold.
-  deletedBy?: Record<string, Author>; // Those of both lists that have gone since.
+  inodes: number[]; // The inodes of the files in the round's first snapshot.
+  branch?: string; // The branch that was checked out. This and `ignored` are missing in a round that an older release began.
+  ignored?: Identity[]; // The ignored files, and the ignored folders with a slash at the end.
+  within?: Identity[]; // The first few hundred paths inside those folders.
+  deletedBy?: Record<string, Author>; // For each path of those two lists that has gone since, who deleted it.
   brought?: Record<string, string>; // The blob of each path that the user's moves of HEAD have brought since.
 }
 
 export type Identity = [path: string, inode?: number, modified?: number];
 
-/** Paths inside ignored folders that are looked at. */
+/** The most paths inside ignored folders that are looked at. */
 const MOST_WITHIN = 500;
 
 export function identityOf(repository: Repository, path: string): Identity {
@@ -40,7 +40,10 @@ export function identityOf(repository: Repository, path: string): Identity {
   return typeof stat === "object" ? [path, stat.ino, stat.mtimeMs] : [path];
 }
 
-/** What was ignored as the loop was turned on stays so: those rules come last, and so win. */
+/**
+ * Records the origin of a round that begins now. What was ignored as the loop was turned on stays ignored: those rules
+ * come last, and so win.
+ */
 export async function originNow(repository: Repository, since: number, rulesAtStart = ""): Promise<Origin> {
   const [head, branch, now] = await Promise.all([
     repository.commitOf("HEAD"),
@@ -59,7 +62,7 @@ function ignoredBy(repository: Repository, rules: string, ...selection: string[]
   });
 }
 
-/** Those of these absolute paths that git ignores, or did as the loop was turned on. */
+/** Filters absolute paths down to those that git ignores, or did as the loop was turned on. */
 export async function ignoredSinceStart(
   ctx: Pi.ExtensionContext,
   { ignoredAtStart }: State,
@@ -130,7 +133,10 @@ export function movedIgnored(repository: Repository, { ignored = [] }: Origin): 
   return ignored.flatMap(([path, inode]) => (inodeOf(repository.at(path)) === inode ? [] : path));
 }
 
-/** Whether a file may have left a folder, or one below it, since a time. Nobody keeps their own files in packages. */
+/**
+ * Whether a file may have left a folder, or one below it, since a time. Folders of installed packages are skipped, as
+ * nobody keeps their own files there.
+ */
 export function mayHaveLost(folder: string, since: number): boolean {
   if (REBUILT.test(basename(folder))) return false;
   try {
@@ -143,8 +149,8 @@ export function mayHaveLost(folder: string, since: number): boolean {
 }
 
 /**
- * Whether a path from `root` is Pi's own: in its folder, which holds keys, or in that of the sessions.
- * Of a folder that the project itself lies in, only Pi's files are.
+ * Makes a test for whether a path from `root` is Pi's own: in Pi's folder, which holds keys, or in the folder of the
+ * sessions. If the project itself lies in such a folder, only the files that Pi writes count.
  */
 export function piFiles(
   root: string,

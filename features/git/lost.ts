@@ -5,7 +5,7 @@ import { type Change, fromBytes, isFolder, type Snapshot } from "./entries.ts";
 import { type Author, identityOf, ignoredNow, lstatOf, movedIgnored, REBUILT } from "./ignored.ts";
 import { Snapshots } from "./snapshots.ts";
 
-/** Notes who has deleted the ignored files that have gone since the last snapshot. */
+/** Records who has deleted the ignored files that have gone since the last snapshot. */
 export async function noteDeletions(snapshots: Snapshots, author: Author): Promise<void> {
   const { ignored = [], within = [], deletedBy = {} } = await snapshots.originOf();
   const gone = [...ignored, ...within].filter(
@@ -39,7 +39,7 @@ export async function lostFiles(snapshots: Snapshots, end: Snapshot): Promise<st
   );
 }
 
-/** What a take-back leaves besides files: ignored ones in a folder that was moved, and another branch. */
+/** Describes what a take-back cannot undo: ignored files in a folder that was moved, and a switch to another branch. */
 export async function otherTraces(
   snapshots: Snapshots,
   changes: Change[],

@@ -7,9 +7,9 @@ import { namesIn, peek } from "../util/files.ts";
 import { differences } from "./entries.ts";
 import { Repository } from "./repository.ts";
 
-/** Entries of the reflog that are read. After more moves than that, none is taken for the user's. */
+/** The most entries of the reflog that are read. After more moves than that, none is taken for the user's. */
 const MOST_MOVES = 1000;
-/** A process names its working tree and its command at the start of its trace. */
+/** Only the start of a trace is read, as that is where a process names its working tree and its command. */
 const TRACE_BYTES = 65_536;
 /** The time that a shell command of the user's gets to start without the trace. */
 const USERS_START_MS = 500;
@@ -18,7 +18,10 @@ const USERS_START_MS = 500;
 export const HeadMark = Type.Object({ reflog: Text, trace: Text });
 export type HeadMark = Static<typeof HeadMark>;
 
-/** A commit or a reset may leave the files as they are. Any other move is a checkout: git has written them. */
+/**
+ * A move of HEAD. A commit or a reset may leave the files as they are. Any other move counts as a checkout, in which
+ * git has written them.
+ */
 export interface Move {
   kind: "checkout" | "commit" | "reset";
   from: string; // Empty before the first commit.
@@ -74,7 +77,10 @@ function tracedCommands(repository: Repository, since: HeadMark): Set<string> {
   return commands;
 }
 
-/** The user's moves since a mark, oldest first, and the mark for next time. Where nothing tells, a move is the model's. */
+/**
+ * The user's moves of HEAD since a mark, oldest first, and the mark for next time. A move of unknown origin counts as
+ * the model's.
+ */
 export async function usersMoves(
   repository: Repository,
   since: HeadMark | null,
@@ -99,7 +105,7 @@ export async function usersMoves(
   return { moves, mark: { ...mark, reflog: lines[0] ?? "" } };
 }
 
-/** Owns the variable GIT_TRACE2 of this process, which the model's tools and the check inherit. */
+/** Sets and restores the variable GIT_TRACE2 of this process, which the model's tools and the check inherit. */
 export class GitTrace {
   private active?: { folder: string; usersValue?: string };
 
@@ -115,7 +121,10 @@ export class GitTrace {
     this.active = undefined;
   }
 
-  /** A command that the user types after `!` inherits the same environment, and must not pass for the model's. */
+  /**
+   * Lifts the trace for a moment. A command that the user types after `!` inherits the same environment, and must not
+   * pass for the model's.
+   */
   spareUsersCommand(): void {
     this.restore();
     setTimeout(() => {
@@ -130,7 +139,7 @@ export class GitTrace {
   }
 }
 
-/** Once a round is judged, all that the trace holds has been read. */
+/** Deletes the trace. Once a round is judged, all that it holds has been read. */
 export function clearTrace(repository: Repository): void {
   const folder = traceFolder(repository);
   for (const name of namesIn(folder)) void fs.promises.unlink(join(folder, name)).catch(() => {});

@@ -5,12 +5,15 @@ import { type Entries, fieldsOf, foldersAbove, fromBytes, isBlob, NEW_FOLDER } f
 import { type Origin, originNow } from "./ignored.ts";
 import { Repository } from "./repository.ts";
 
-/** A record need not say whether the best version passed. The check that came with it does. */
+/** Older records do not say whether the best version passed, so that is taken from the check that was stored with it. */
 export function foldOlderBest({ state }: Log, { check, checked, best, green }: Partial<State> = {}): void {
   if (best && check && !checked) state.green = green ?? check.passed;
 }
 
-/** A snapshot may be a bare tree, of filtered files. Git says which have changed since. `now` is a look at the files. */
+/**
+ * Older releases stored a snapshot as a bare git tree, of filtered files. This makes a full snapshot of it from `now`,
+ * the present files, and git's list of those that have changed.
+ */
 export async function adoptBareTree(
   repository: Repository,
   tree: string,
@@ -34,13 +37,16 @@ export async function adoptBareTree(
   return entries;
 }
 
-/** A round may have no origin on disk. Its session is older than it, at least. */
+/** Older releases stored no origin for a round. This makes one up, with the session's start as the round's. */
 export async function originOfOlderRound(repository: Repository): Promise<Origin> {
   const since = Date.parse(repository.ctx.sessionManager.getHeader()?.timestamp ?? "") || 0;
   return { ...(await originNow(repository, since)), ignored: undefined };
 }
 
-/** A commit may have no trailer. Only the loop's own words then count: the start of the subject, and whole lines of the facts. */
+/**
+ * Older commits have no trailer with their role. It is then read from the loop's own words only: the start of the
+ * subject, and whole lines of the facts.
+ */
 export function roleOfOlderCommit(title: string, facts: string[]): Role {
   if (title.startsWith("Round "))
     return facts.some((fact) => /^(?:To be t|T)aken back$/.test(fact)) ? "taken-back" : "round";
@@ -48,7 +54,7 @@ export function roleOfOlderCommit(title: string, facts: string[]): Role {
   return /^Before round \S+ \w/.test(title) ? "passing" : "files";
 }
 
-/** A chain need not say where HEAD was as it began, at this time in seconds. */
+/** Older chains do not say where HEAD was as they began, so this finds where it was at that time, in seconds. */
 export function headOfOlderChain(repository: Repository, time: string): Promise<string> {
   return repository.commitOf("HEAD", "--first-parent", `--before=${time}`);
 }

@@ -1,4 +1,4 @@
-// Runs git, in a way that no setting, hook or inherited variable can bend.
+// Runs git so that no setting, hook or inherited variable can change what it does.
 import { spawn } from "node:child_process";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
@@ -32,7 +32,7 @@ interface GitCall {
   cwd: string;
   env?: Record<string, string | undefined>;
   input?: string | Buffer;
-  index?: string; // Without one, a Repository uses the user's.
+  index?: string; // The index file to use. Without one, a Repository uses the user's.
 }
 
 export const LOOP_IDENTITY = Object.fromEntries(
@@ -42,7 +42,10 @@ export const LOOP_IDENTITY = Object.fromEntries(
   ]),
 );
 
-/** No hook runs, no inherited variable bends a pathspec, and Ctrl+C does not reach it half way. */
+/**
+ * Runs git and returns its output. No hook runs, no inherited variable changes a pathspec, and Ctrl+C does not
+ * interrupt it half way.
+ */
 export async function gitBytes(args: string[], { cwd, env, input = "" }: GitCall): Promise<Buffer> {
   const off = ["fsmonitor", "splitIndex", "safecrlf", "sparseCheckout", "protectNTFS", "protectHFS"];
   const encodings = ["i18n.commitEncoding=UTF-8", "i18n.logOutputEncoding=UTF-8"];
@@ -71,8 +74,8 @@ export async function runGit(args: string[], call: GitCall): Promise<string> {
 }
 
 /**
- * Makes a folder and those above it, but never `base`: what is moved away meanwhile must find its place free
- * when it comes back. Without `base` nothing is made, and the write that follows fails.
+ * Makes a folder and those above it, but never `base` itself: if that has been moved away, its place must be free when
+ * it comes back. Without `base` nothing is made, and the write that follows fails.
  */
 export function makeBelow(base: string, path: string): void {
   for (const folder of [...foldersAbove(path), path]) {
@@ -117,7 +120,10 @@ export class Repository {
     return `pi-loop/${this.ctx.sessionManager.getSessionId()}`;
   }
 
-  /** A file of the loop's own. If the repository has gone, its folder is not made again. */
+  /**
+   * The path of a file in the loop's own folder, which is made if need be. If the repository has gone, it is not made
+   * again.
+   */
   privatePath(name: string): string {
     if (!fs.existsSync(this.folder)) makeBelow(this.gitFolder, toBytes(this.ownPath));
     return join(this.folder, name);
@@ -132,7 +138,7 @@ export class Repository {
     return fromBytes(posix.relative(posix.dirname(`/${this.progress}`), `/${path}`));
   }
 
-  /** Git is told where it is, so that it never finds an outer repository. */
+  /** Runs git in this repository, which is named to it so that it never finds an outer one. */
   bytes(args: string[], { index, ...call }: Partial<GitCall> = {}): Promise<Buffer> {
     const env = { GIT_DIR: this.gitFolder, GIT_WORK_TREE: this.root, GIT_INDEX_FILE: index, ...call.env };
     return gitBytes(args, { cwd: this.root, ...call, env });
@@ -163,7 +169,7 @@ export class Repository {
     return (await this.line(["config", "--bool", "--default", `${usual}`, setting])) === "true";
   }
 
-  /** Empty if there is none, as for HEAD before the first commit. */
+  /** The commit that a name stands for. Empty if there is none, as for HEAD before the first commit. */
   commitOf(name: string, ...filters: string[]): Promise<string> {
     return this.line(["rev-list", "-1", "--ignore-missing", ...filters, name, "--"]);
   }
@@ -181,7 +187,7 @@ export class Repository {
     });
   }
 
-  /** Git distrusts entries that are as new as the index, so the copy keeps its time. */
+  /** Copies the user's index with its time, because git distrusts entries that are as new as the index. */
   copyIndex(to: string): void {
     const index = join(this.gitFolder, "index");
     if (isFile(index)) fs.cpSync(index, to, { preserveTimestamps: true, dereference: true });

@@ -37,7 +37,7 @@ async function applyOldSides(
   changes: Change[],
 ): Promise<Record<string, string>> {
   const modes = new Map<string, number>();
-  // A read-only folder is opened for as long as this takes.
+  // A read-only folder is made writable for as long as this takes.
   for (const folder of new Set(changes.flatMap(({ path }) => [...foldersAbove(path), path]))) {
     const entry = now.get(folder);
     if (!entry || !isFolder(entry) || (entry.mode & 0o700) === 0o700) continue;
@@ -85,14 +85,17 @@ function moveAside(repository: Repository, path: string): string {
   return name;
 }
 
-/** Where case is ignored, a renamed folder that ignored files have kept in place still answers to its old name. */
+/**
+ * Restores the case of a folder's name. Where case is ignored, a renamed folder that ignored files have kept in place
+ * still answers to its old name.
+ */
 function respell(folder: string): void {
   const [names, wanted] = [fs.readdirSync(dirname(folder)), basename(folder)];
   const actual = names.find((name) => name.toLowerCase() === wanted.toLowerCase());
   if (actual && !names.includes(wanted)) fs.renameSync(join(dirname(folder), actual), folder);
 }
 
-/** A crash or a full disk leaves the old file or the new one, and never a part. */
+/** Writes a file by way of a draft, so that a crash or a full disk leaves the old file or the new one, and never a part. */
 function replaceFile(repository: Repository, path: string, entry: Entry, content: Buffer): void {
   const draft = repository.at(posix.join(posix.dirname(path), HALF_WRITTEN));
   try {

@@ -18,7 +18,7 @@ import { chainOf, goesBack, REMEASURE, REMEMBERED_PATHS, takenForUsers } from ".
 import { UsersWork } from "./users-work.ts";
 import { lostText, uncoveredLine } from "./words.ts";
 
-/** One task's work on the open round's files. `patch` gathers what it finds. */
+/** The work of one task on the files of the open round. `patch` gathers the changes of state that result. */
 export class RoundFiles {
   readonly patch: Patch & { found: Findings } = { found: {} };
   protected readonly loop: Loop;
@@ -38,7 +38,10 @@ export class RoundFiles {
     this.round = `round ${state.iteration + (state.open ? 0 : 1)}`;
   }
 
-  /** Only as a process takes the loop over can a missing chain mean a fresh checkout. Later it is a fault. */
+  /**
+   * Handles a checkout that lacks the loop's chain. That can be a fresh checkout only as a process takes the loop
+   * over; later it is a fault.
+   */
   async recover(): Promise<void> {
     const { tree, firstCommit, iteration, open, outcome } = this.state;
     const tip = await this.chain.tip();
@@ -98,7 +101,7 @@ export class RoundFiles {
     this.loop.display.warnOnce("git");
   }
 
-  /** Before a tool call of the round. `file` is all that the call can change, where that is known. */
+  /** Takes a snapshot before a tool call of the round. `file` is all that the call can change, where that is known. */
   async beforeCall(file?: string): Promise<void> {
     const [, last] = await this.trees();
     const edits = file && (await openEdit(this.repository, last.entries, this.state.edits, file));
@@ -109,7 +112,7 @@ export class RoundFiles {
     }
   }
 
-  /** After a stretch of such calls. */
+  /** Takes a snapshot once the tool calls that ran side by side have all ended. */
   async afterCalls(): Promise<void> {
     const { betweenCalls, edits } = this.state;
     if (betweenCalls)
@@ -117,7 +120,10 @@ export class RoundFiles {
     else await this.update("round", true);
   }
 
-  /** After the round's run. A stretch that a crash or a failure has left open is the round's. */
+  /**
+   * Takes the snapshot after the round's run. If a crash or a failure came during a tool call, all changes since the
+   * last snapshot are the round's.
+   */
   async capture(): Promise<void> {
     const { snapshots } = this;
     const { end } = await this.update(this.state.betweenCalls ? "user" : "round", true);
@@ -128,12 +134,12 @@ export class RoundFiles {
     }
   }
 
-  /** All that has changed since the round's last snapshot is the user's. */
+  /** Takes a snapshot as the round is taken up again. All that has changed since its last one is the user's. */
   resume(affectsBest: boolean): Promise<{ start: Snapshot; end: Snapshot }> {
     return this.update("user", affectsBest);
   }
 
-  /** The parent of a round's commit always holds the files as that round began. */
+  /** Adds the round to the chain. The parent of its commit always holds the files as the round began. */
   async commit(): Promise<void> {
     const [start, end] = await this.trees();
     const tip = await this.chain.tip();
@@ -210,7 +216,7 @@ export class RoundFiles {
     return { start, end };
   }
 
-  /** No commit lifts --protect: it may hold what the model has just done. */
+  /** Merges the user's moves of HEAD. A commit does not lift --protect, as it may hold what the model has just done. */
   protected async addMoves(work: UsersWork, moves: Move[], before?: Entries): Promise<void> {
     const { repository, snapshots } = this;
     for (const move of moves) {
@@ -227,7 +233,7 @@ export class RoundFiles {
     await snapshots.amendOrigin({ brought, branch: await repository.line(["branch", "--show-current"]) });
   }
 
-  /** Makes the merge the round's start. `movedTo` is where the user has put HEAD. */
+  /** Makes the result of the merge the snapshot that the round began with. `movedTo` is where the user has put HEAD. */
   protected async startWith(work: UsersWork, first: Snapshot, movedTo?: string): Promise<Snapshot> {
     const entries = work.finish(first.entries);
     const start = entries ? await this.snapshots.save(entries) : first;
@@ -237,7 +243,7 @@ export class RoundFiles {
     return start;
   }
 
-  /** A later call may overwrite an edit that overlaps, so it goes into the chain at once. */
+  /** Saves the user's edits that overlap the round's in the chain at once, since a later tool call may overwrite them. */
   private async noteOverlaps({ overlaps, start }: UsersWork, end: Snapshot): Promise<void> {
     const commit =
       overlaps.length > 0 ? await this.chain.add(end, "put-back", `Your edit during ${this.round}`) : "";
@@ -263,7 +269,10 @@ export class RoundFiles {
     Object.assign(this.patch, takenForUsers({ ...this.state, ...this.patch }, paths));
   }
 
-  /** Another repository is named once it has changed; any other path at once. */
+  /**
+   * Tells the user of paths that no snapshot holds: a nested repository once it has changed, and any other path at
+   * once.
+   */
   private nameUncovered(start: Snapshot, end: Snapshot): void {
     const uncovered: Record<string, string> = {};
     for (const [path, entry] of end.entries) {

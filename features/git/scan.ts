@@ -1,4 +1,4 @@
-// One look at the working tree.
+// Reads the working tree into the entries of a snapshot.
 import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { join, posix } from "node:path";
@@ -39,11 +39,14 @@ export interface Hashed {
   racy: boolean;
 }
 
-/** One look at the working tree. It reads bytes and modes itself: git would filter and skip some. */
+/**
+ * One reading of the working tree. It reads bytes and modes itself, because git would filter some files and skip
+ * others.
+ */
 export class Scan {
   readonly entries: Entries = new Map();
   readonly hashed = new Map<string, Hashed>();
-  /** Where this process writes its output. */
+  /** The files to which this process writes its output. */
   readonly outputs: string[] = [];
   private readonly repository: Repository;
   private readonly known: Map<string, Hashed>;
@@ -80,7 +83,7 @@ export class Scan {
     ]);
     const paths = new Set(fieldsOf(listed));
     this.tracked = fieldsOf(indexed);
-    // These may be ignored, or gone.
+    // The files that git tracks or the round began with may be ignored by now, or gone, so they are added too.
     for (const others of [this.tracked, this.start?.keys() ?? []]) {
       for (const path of others) {
         if (paths.has(path) || this.isPrivate(path)) continue;
@@ -148,7 +151,10 @@ export class Scan {
     this.entries.set(path, hashed.entry);
   }
 
-  /** Where a file has been moved in from. One that looks older than the round may also be the round's copy. */
+  /**
+   * Where a file has been moved in from, if it has. One that looks older than the round may also be a copy that the
+   * round made.
+   */
   private sourceOf({ birthtimeMs, mtimeMs, ino }: fs.Stats): "ignored" | "outside" | undefined {
     const { repository, origin } = this;
     // A file system that counts in whole seconds dates a new file back.
@@ -164,7 +170,10 @@ export class Scan {
     return this.trustsBirths ? "outside" : undefined;
   }
 
-  /** A file system that ignores case also finds a file under its name from before a rename. */
+  /**
+   * Whether the disk has this very spelling. A file system that ignores case also finds a file under its name from
+   * before a rename.
+   */
   private isSpelledSo(path: string): boolean {
     const folder = parentOf(path);
     const normal = (name: string): string => fromBytes(name).normalize();
@@ -180,7 +189,7 @@ export class Scan {
     this.entries.set(`${path}/.git`, { mode: 0, id, gap: UNCOVERED.repository });
   }
 
-  /** Git lists no folder that has no file. */
+  /** Adds the folders that hold no file, as git does not list those. */
   private addEmptyFolders(folder: string): void {
     if (this.entries.has(`${folder}/.git`)) return;
     for (const child of this.children(folder) ?? []) {
@@ -242,7 +251,7 @@ function keepsBirths(probe: string): boolean {
   return !WINDOWS && fs.lstatSync(probe).birthtimeMs > Date.parse("2002");
 }
 
-/** Changes when a file in another repository does. */
+/** A hash of a nested repository, which changes when one of its files does. */
 async function stampOfRepository(cwd: string): Promise<string> {
   const env = { GIT_DIR: join(cwd, ".git"), GIT_WORK_TREE: cwd };
   const listing = await runGit(["ls-files", "-zco", "--exclude-standard"], { cwd, env }).catch(() => "");

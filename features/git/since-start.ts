@@ -16,7 +16,7 @@ export function markAtStart(ctx: Pi.ExtensionContext): FileMark | undefined {
   return stamps && { head, stamps: new Map(stamps) };
 }
 
-/** Nothing if the start is not known. */
+/** The files that have changed since the loop was turned on. Returns nothing if they were not recorded then. */
 export async function changedSinceStart(ctx: Pi.ExtensionContext): Promise<ChangedFile[] | undefined> {
   const mark = markAtStart(ctx);
   return mark && changedSince(ctx, mark);

@@ -20,7 +20,7 @@ import { adoptBareTree, originOfOlderRound } from "./older.ts";
 import { Repository } from "./repository.ts";
 import { type Hashed, Scan } from "./scan.ts";
 
-/** Owns the snapshots of the open round, in memory and on disk. */
+/** Holds the snapshots of the open round, in memory and on disk. */
 export class Snapshots {
   readonly repository: Repository;
   private compared?: { before: Entries; after: Entries; changes: Change[] };
@@ -88,7 +88,7 @@ export class Snapshots {
     return { name, tree, entries };
   }
 
-  /** The progress file and the loop's own output are never part of a change. */
+  /** The changes between two snapshots. The progress file and the loop's own output are never among them. */
   changes(before: Pick<Snapshot, "entries">, after: Snapshot): Change[] {
     const exempt = [this.repository.progress, ...this.outputs];
     return this.compare(before.entries, after.entries).filter(({ path }) => !exempt.includes(path));
@@ -103,7 +103,7 @@ export class Snapshots {
     ];
   }
 
-  /** After a failure, nothing that git was thought to have is trusted. */
+  /** Forgets what git was thought to have stored. This is called after a failure. */
   distrust(): void {
     this.hashed = new Map();
     this.indexed = undefined;
@@ -138,7 +138,7 @@ export class Snapshots {
     fs.renameSync(this.repository.privatePath("origin.new"), this.repository.privatePath("origin"));
   }
 
-  /** A file may vanish between being listed and being read, so one failure is not yet a fault. */
+  /** Reads the working tree. A file may vanish between being listed and being read, so one failure is not yet a fault. */
   private async scan(origin: Origin, start?: Entries): Promise<Entries> {
     const look = (): Promise<Scan> => new Scan(this.repository, this.hashed, origin, start).run();
     const { entries, hashed, outputs } = await look().catch(look);

@@ -13,10 +13,13 @@ import { FILES_PER_TICK } from "./scan.ts";
 
 /** The most files that are looked at one by one: all without git, and with it those that differ from HEAD. */
 const MOST_STAMPS = 20_000;
-/** Bytes that are read of one file, and in one look at all. */
+/** The most bytes that are read of one file, and of all files together. */
 const HASHED_BYTES = { each: 262_144, all: 200_000_000 };
 
-/** A file's size and times, and a hash that stands while they do. A large file has the former twice, and a missing one neither. */
+/**
+ * A file's size and times, and a hash of its content that is valid while they stay. For a large file, size and times
+ * stand in for the hash. For a missing file, both are empty.
+ */
 export interface Stamp {
   stamp: string;
   content: string;
@@ -43,7 +46,7 @@ function counted(ctx: Pi.ExtensionContext, paths: Iterable<string>): string[] {
   return [...paths].filter((path) => path !== PROGRESS_FILE && !isPrivate(path)).map(fromBytes);
 }
 
-/** All that git does not ignore. */
+/** All files of the project that git does not ignore. */
 export async function projectFiles(ctx: Pi.ExtensionContext): Promise<string[]> {
   const listing = await runGit(["ls-files", "-z", "-co", "--exclude-standard"], ctx).catch(() => "");
   return counted(ctx, listing ? fieldsOf(listing) : walk(ctx.cwd));
@@ -75,7 +78,10 @@ export async function gitStatus(
   };
 }
 
-/** Nothing if too many files differ from HEAD. The stamps of an `earlier` mark spare reading files again. */
+/**
+ * Records the state of the loop's folder. Returns nothing if too many files differ from HEAD. An `earlier` mark spares
+ * reading unchanged files again.
+ */
 export async function markFiles(ctx: Pi.ExtensionContext, earlier?: FileMark): Promise<FileMark | undefined> {
   const status = await gitStatus(ctx);
   const paths = status ? [...status.changed, ...status.untracked] : walk(ctx.cwd).slice(0, MOST_STAMPS);

@@ -6,7 +6,7 @@ import type { Findings, Patch } from "../rounds/state.ts";
 import { listed } from "../util/text.ts";
 import { HeadMark } from "./moves.ts";
 
-/** Paths that the state remembers. */
+/** The most paths that a list in the state remembers. */
 export const REMEMBERED_PATHS = 50;
 
 /** The names of a round's snapshots. Its latest is `last` while it runs, and `end` once its run is over. */
@@ -76,7 +76,7 @@ export function chainOf({ owner }: State): string {
   return `refs/pi-loop/${owner.session}`;
 }
 
-/** Only a round that was kept stays, and so does what its check wrote. `/loop-off-now` leaves the files alone. */
+/** Whether the round is to be taken back, together with what its check wrote. `/loop-off-now` leaves the files alone. */
 export function goesBack({ options, found, tree, wish }: State): boolean {
   if (!options["keep-best"] || !tree || wish === "now" || found.fate === "kept") return false;
   return Boolean(found.files) || tree.start !== tree.end;
@@ -87,7 +87,10 @@ export function filesFound(changed: string[], deleted: string[]): Findings {
   return { files: changed.length, names: names(changed), deleted: names(deleted) };
 }
 
-/** A background process of the model's can make such a change too, so the ending names them. */
+/**
+ * Records the protected or check-defining files whose change was taken for the user's. A background process of the
+ * model's can make such a change too, so the ending names them.
+ */
 export function takenForUsers(
   { usersEdits }: Pick<State, "usersEdits">,
   paths: string[],

@@ -1,4 +1,5 @@
-// Looks at the files before and after each stretch of tool calls, which tells the model's changes from the user's.
+// Takes a snapshot before and after each stretch of tool calls (one call, or several side by side), which tells the
+// model's changes from the user's.
 import * as Ai from "@earendil-works/pi-ai";
 import { Loop, LoopPart, oneLine, type State } from "../../index.ts";
 import { patched } from "../rounds/state.ts";
@@ -8,7 +9,7 @@ import { aroundToolCalls } from "../util/tool-calls.ts";
 import { GuardedFiles } from "./guards.ts";
 import { WorkingTree } from "./working-tree.ts";
 
-/** The round is running, and has a first snapshot. */
+/** Whether a tool call belongs to a running round that has its first snapshot. */
 const isRoundsCall = ({ tree, open, outcome }: State): boolean => Boolean(tree && open && !outcome);
 
 class Stretches extends LoopPart {
@@ -48,7 +49,7 @@ class Stretches extends LoopPart {
     this.loop.store.save();
   }
 
-  /** The result is stored before the call runs, so that it holds after a crash. */
+  /** Does some work on the files. Its result is stored before the tool call runs, so that it holds after a crash. */
   private async onFiles(work: (files: GuardedFiles) => Promise<unknown>): Promise<void> {
     const { store, driver } = this.loop;
     await service(this.loop, Tasks).exclusively(async () => {

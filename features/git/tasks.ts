@@ -11,13 +11,13 @@ import { Repository } from "./repository.ts";
 import { goesBack } from "./state.ts";
 import { WorkingTree } from "./working-tree.ts";
 
-/** The best has to be measured anew, and the round's work is in the way. */
+/** Whether the round's work has to be set aside, so that the best version can be measured anew. */
 function isInTheWay({ options, remeasure, tree, found }: State, { skipSlowWork }: Moment): boolean {
   const unranked = found.files && found.passed === undefined && !found.takenBack;
   return Boolean(options["keep-best"] && remeasure && tree && unranked && !skipSlowWork);
 }
 
-/** A task's work, on the files, and the fact that stands once it has been tried. */
+/** Makes a task of some work on the files. `fact` is stored once the work has been tried, even in vain. */
 function onFiles(
   work: (files: GuardedFiles) => Promise<unknown>,
   fact?: (epoch: number) => Patch,
@@ -28,15 +28,18 @@ function onFiles(
   });
 }
 
-/** The round's last snapshot is that of the files. */
+/** Records that the round's latest snapshot shows the files as they are in this epoch. */
 const seen = (epoch: number): Patch => ({ seenIn: epoch, checkIn: 0, asideIn: 0 });
 
-/** This process has run the round's check since the last snapshot, and that run is over. */
+/** Whether this process has run the round's check since the last snapshot, and that run is over. */
 function hasBeenChecked({ checkIn, checkIsOver }: State, { since, epoch }: Moment): boolean {
   return checkIn >= Math.max(since, 1) && (checkIsOver || checkIn !== epoch);
 }
 
-/** A round that repeats its calls may still get work done, so the brake has the files looked at first. */
+/**
+ * Whether to find out which files a round changes. A round that repeats its calls may still get work done, so that is
+ * needed before the loop slows down.
+ */
 function looksAtFiles({ options, idle, toolless, needs }: State): boolean {
   return countsFiles(options) || (idle > 0 && toolless === 0 && !needs);
 }

@@ -12,7 +12,7 @@ import { Snapshots } from "./snapshots.ts";
 import { type ChangedFile, changedSince, type FileMark, markFiles } from "./stamps.ts";
 import { filesFound } from "./state.ts";
 
-/** Owns what is known of the working tree in this session. */
+/** Runs the tasks on the working tree, and remembers the repository and the files between them. */
 export class WorkingTree extends LoopPart {
   readonly trace = new GitTrace();
   private opened?: Repository;
@@ -21,7 +21,10 @@ export class WorkingTree extends LoopPart {
   private before?: FileMark;
   private seen?: FileMark;
 
-  /** Under a guard a failure holds the loop up. A bare --checkpoint only warns, and goes on without a tree. */
+  /**
+   * Does some work on the snapshots. Under --keep-best or --protect a failure holds the loop up. A bare --checkpoint
+   * only warns, and goes on without a snapshot.
+   */
   async perform(state: State, work: (files: GuardedFiles) => Promise<unknown>): Promise<Patch> {
     try {
       this.snapshots ??= new Snapshots(await this.repository());

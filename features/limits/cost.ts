@@ -19,7 +19,10 @@ const CHARS_A_TOKEN = 4;
 
 const isPriced = ({ cost }: Model): boolean => Boolean(cost.input || cost.output);
 
-/** A virtual model has no price of its own, but those that it routes to have. */
+/**
+ * Warns of a model whose cost cannot be counted. A virtual model has no price of its own, but those that it routes to
+ * have.
+ */
 function priceWarning(options: Options, model?: Model): MaybeText {
   const uncounted = options["max-cost"] && model && !isVirtual(model) && !isPriced(model);
   return uncounted && `${modelName(model)} has no price, so --max-cost cannot count it.`;
@@ -31,7 +34,7 @@ export function warnOfPrices({ ctx, display }: Loop, options: Options): void {
   if (warning) display.warn(warning);
 }
 
-/** Books an estimate for a request whose server has reported no usage, and gives its cost. */
+/** If the server has reported no usage for a request, adds an estimate to the session and returns its cost. */
 export function estimateIfUnreported(
   { pi, display }: Loop,
   model: Model | undefined,

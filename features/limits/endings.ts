@@ -8,11 +8,11 @@ declare module "../../index.ts" {
     features: keyof typeof ROWS;
   }
   interface EndingRow {
-    exit?: 1 | 2 | 3 | "limit"; // If not 0. A limit gives 3 if the loop had an end to reach.
+    exit?: 1 | 2 | 3 | "limit"; // The exit code, if it is not 0. "limit" gives 3 under --until-done or --until-claimed, and else 0.
   }
 }
 
-/** The first that applies is the ending. Its name is the `reason` of the result. */
+/** Of the rows that apply, the first gives the ending. Its name is the `reason` of the result. */
 const ROWS = {
   done: { says: "the goal is met", when: ({ met }): boolean => met },
   doubts: {

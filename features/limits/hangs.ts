@@ -46,16 +46,19 @@ interface Dialog {
   title?: string;
 }
 
-/** A gateway's keep-alives never get here. White space and empty pieces are no better. */
+/**
+ * Whether a piece of a stream is progress. White space and empty pieces are not, and a gateway's keep-alives never get
+ * here.
+ */
 export function bringsSomething(event: Ai.AssistantMessageEvent): boolean {
   return !("delta" in event) || event.delta.trim() !== "";
 }
 
-/** Owns the open tool calls, request and dialog of Pi's run. */
+/** Follows the open tool calls, request and dialog of Pi's run, and tells when one of them hangs. */
 export class HangDetector extends LoopPart {
   dialog?: Dialog;
   repeats = new Repeats();
-  /** How the latest call to end stands to those before it. */
+  /** How often the latest call to end has repeated earlier ones. */
   ended?: Repeat;
   /** The error of a reply that brought nothing new for too long. */
   stalled?: string;
@@ -65,7 +68,7 @@ export class HangDetector extends LoopPart {
   /** Requests that were given up: summaries ever, and replies since the last that came. */
   private readonly stalls = { reply: 0, summary: 0 };
 
-  /** As a run begins or ends. */
+  /** Forgets all open calls and requests, as a run begins or ends. */
   clear(): void {
     this.calls.clear();
     this.repeats = new Repeats();
@@ -86,7 +89,7 @@ export class HangDetector extends LoopPart {
     if (this.ended.circling >= CIRCLING_CALLS) this.loop.driver.cut("repeating");
   }
 
-  /** Time in a dialog is the user's, and does not count against any call. */
+  /** Records that a dialog has opened or closed. Time in a dialog is the user's, and does not count against any call. */
   dialogChanged(dialog?: Dialog): void {
     const open = this.dialog ? Date.now() - this.dialog.since : 0;
     for (const call of this.calls.values())
@@ -101,7 +104,7 @@ export class HangDetector extends LoopPart {
     return late && !this.dialog;
   }
 
-  /** Notes that a request has begun or brought something new. With no argument, it has ended. */
+  /** Records that a request has begun or brought something new. With no argument, it has ended. */
   expect(what?: "reply" | "summary"): void {
     this.request = what && { for: what, at: performance.now() };
   }
@@ -110,13 +113,14 @@ export class HangDetector extends LoopPart {
     this.request = undefined;
     if (stopReason === "error" || stopReason === "aborted") return;
     this.stalls.reply = 0;
-    // Rounds that follow one another are one run, and the brake is for those.
+    // Several rounds can be one run of Pi's. Repeats from round to round are left to the slowdown of idle rounds.
     if (stopReason === "stop") this.repeats.roundEnded();
   }
 
   /**
-   * A gateway's keep-alives hold a dead stream open for ever. But a model may think in silence, and Pi does
-   * not show a summary's stream. So each request that is given up doubles the time for the next.
+   * Gives up a request that has brought nothing new for too long, since a gateway's keep-alives would hold it open for
+   * ever. A model may also think in silence, and Pi does not show a summary's stream, so each request that is given up
+   * doubles the time for the next.
    */
   abortIfStalled(options: Options): void {
     const { request, dialog } = this;

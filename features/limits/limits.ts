@@ -61,7 +61,7 @@ export function isUsedUp(name: LimitName, state: State, usage: Usage): boolean {
   return LIMITS[name].used(state, usage) >= (state.options[name] ?? Infinity) - 1e-9;
 }
 
-/** For the notice with which the loop starts. */
+/** What the notice at the start says of limits: that there is none, or that one is used up already. */
 export function limitNotice(state: State, usage: Usage): MaybeText {
   if (!hasLimit(state.options)) return "It has no limit. /loop --max N or /loop --max-cost USD sets one.";
   if (!LIMIT_ROWS.some(([name]) => isUsedUp(name, state, usage))) return undefined;

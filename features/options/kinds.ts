@@ -9,9 +9,12 @@ export interface Kind<Stored extends TSchema = TSchema> {
   stored: Stored;
   placeholder: string;
   expects: string;
-  /** The words after a number that belong to it. A unit of the wrong sort does, to be refused. */
+  /**
+   * Matches the words after a number that belong to it. It also matches a unit of the wrong sort, so that this is
+   * refused.
+   */
   units?: RegExp;
-  /** Undefined for a bad value. */
+  /** Returns undefined for a bad value. */
   read(text: string, quoted: boolean): Value | null | undefined;
   write(value: Value): string;
 }

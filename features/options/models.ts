@@ -40,7 +40,10 @@ export function modelsIn(
   );
 }
 
-/** Pi resets the thinking level with every switch. A model that cannot think has none to keep. */
+/**
+ * Switches the model and restores the thinking level, which Pi resets with every switch. A model that cannot think has
+ * none to keep.
+ */
 export async function switchModel({ pi, ctx }: Host, name: string): Promise<void> {
   const kept = ctx.model?.reasoning ? pi.getThinkingLevel() : undefined;
   const { model, level = kept } = findModelAndLevel(ctx, name);

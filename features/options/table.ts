@@ -25,11 +25,11 @@ export interface Option {
   kind: Kind;
   help: string;
   default?: number;
-  needs?: string[]; // One of these must be set too.
+  needs?: string[]; // One of these options must be set too.
   not?: string[];
   prose?: true; // The name is also a word that goals use, so in the middle of a goal it is text.
   family?: string; // An unknown option that starts with this was meant to be this one.
-  elsewhere?: RegExp; // How other tools spell it.
+  elsewhere?: RegExp; // Matches the names that other tools have for this option.
 }
 
 const EVERY = new RegExp(
@@ -140,7 +140,7 @@ export function mergeOptions(kept: Options, given: Given): Options {
     if (!all[name]) continue;
     const rival = not.find((other) => all[other]);
     if (rival) throw new Refusal(`--${name} does not go with --${rival}. The value off clears either.`);
-    // A single run may yet make what is needed.
+    // Under --prepare nothing is required, as that run may yet make what is needed.
     if (needs && !options.prepare && !needs.some((other) => all[other])) {
       throw new Refusal(`--${name} needs --${needs.join(" or --")}.`);
     }
@@ -165,14 +165,14 @@ export const endsOnClaim = (options: Options): boolean =>
   Boolean(options["until-claimed"] || (options["until-done"] && !options.check));
 
 export const figureName = (options: Options): string | undefined => options.minimize ?? options.maximize;
-/** Each round is an attempt, which stays only if it outranks the best. */
+/** Whether each round is an attempt, which stays only if it outranks the best. */
 export const keepsBest = (options: Options): boolean => Boolean(options["keep-best"]);
 export const hasGuards = (options: Options): boolean => Boolean(options["keep-best"] || options.protect);
 export const takesCheckpoints = (options: Options): boolean =>
   Boolean(options.checkpoint) || hasGuards(options);
 export const unsticks = (options: Options): boolean => Boolean(options.unstick || options["rescue-model"]);
-/** The loop may hand over at any time, so the model keeps a progress file. */
+/** Whether the loop may replace the context by a handover at any time, so that the model has to keep a progress file. */
 export const handsOver = (options: Options): boolean => Boolean(options.fresh) || unsticks(options);
-/** The working tree is asked what each round has changed. */
+/** Whether the loop always finds out from the working tree what a round has changed. */
 export const countsFiles = (options: Options): boolean =>
   Boolean(options.check) || endsWhenMet(options) || takesCheckpoints(options) || unsticks(options);

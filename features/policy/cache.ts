@@ -5,7 +5,7 @@ import { isLastRound, isUsedUp } from "../limits/limits.ts";
 import { countsFiles } from "../options/table.ts";
 import { isWatching } from "../verify/watch.ts";
 
-/** A check, a reviewer, a snapshot or a delay comes between two rounds. */
+/** Whether a check, a reviewer, a snapshot or a delay comes between two rounds. */
 export function pausesBetweenRounds({ options }: State): boolean {
   return countsFiles(options) || Boolean(options.review || options.delay);
 }
@@ -17,7 +17,10 @@ function keepsContext(state: State): boolean {
   return !ends && !options.fresh && !wipe && !copying && !loan && !failure;
 }
 
-/** Pi expects an idle session to stay idle. The loop knows better, and often how long it will wait. */
+/**
+ * Answers Pi's question. Pi expects an idle session to stay idle, but the loop knows that another round will come, and
+ * often when.
+ */
 export function hookCacheWarming({ pi, store, driver, tracker, features }: Loop): void {
   let request = { sentAt: 0, refreshes: 0 };
   pi.on("turn_start", () => void (request = { sentAt: Date.now(), refreshes: 0 }));

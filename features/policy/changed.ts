@@ -129,7 +129,7 @@ async function listChanged(loop: Loop, state: State): Promise<Patch> {
   };
 }
 
-/** A report is no guard: if either fails, the ending only says less. */
+/** These tasks only serve the ending's report. If one fails, the loop goes on, and the ending says less. */
 export const CHANGED_TASKS = {
   noteStart: {
     due: ({ stamped }, { ending }) => !stamped && !ending,

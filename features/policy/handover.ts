@@ -46,7 +46,10 @@ export function isPoisoned({ failure, options }: State): boolean {
   return again && handsOver(options);
 }
 
-/** An overflow gets a summary by the model first, unless that cannot help or a handover is as good. */
+/**
+ * The handover that is due, if any. After an overflow the model first gets to summarise, unless that cannot help or a
+ * handover is as good.
+ */
 export function handoverStep(state: State, { smallWindow }: Moment): Step | undefined {
   const { failure, options, wipe } = state;
   const tried = failure && failure.compactions + failure.handovers > 0;
@@ -76,7 +79,7 @@ function handOver(loop: Loop): void {
   store.update(handedOver);
 }
 
-/** A link may lead out of the project, to a file that the user has never named. */
+/** The end of the progress file. A link out of the project is not followed, as the user has never named that file. */
 function progressIn(cwd: string): string {
   if (!isInside(cwd, PROGRESS_FILE)) return "";
   return new TextDecoder().decode(peek(resolve(cwd, PROGRESS_FILE), "end", HANDED.progress));
@@ -105,7 +108,7 @@ interface Memory {
   progress: string;
 }
 
-/** What follows the goal. `share` is how much of its full size it may take. */
+/** The text that follows the goal in a handover. `share` is how much of its full size it may take. */
 export function handoverText({ reply, rounds, rows, said, notes, progress }: Memory, share: number): string {
   const before = share > 0 ? clip(reply, Math.ceil(HANDED_REPLY * share)) : "";
   const room = share - before.length / (2 * HANDED_REPLY);

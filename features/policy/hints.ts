@@ -1,4 +1,4 @@
-// All notes to the model, in the order in which an instruction has them.
+// All hints to the model, in the order in which an instruction has them.
 import { type Hint, type HintRow, PLAIN_HINTS } from "../../index.ts";
 import { GIT_HINTS } from "../git/words.ts";
 import { HANG_HINTS } from "../limits/hangs.ts";

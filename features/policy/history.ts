@@ -1,4 +1,5 @@
-// Keeps what the loop has found in the model's view once its instructions are retired, so that it can tell of its night.
+// Keeps the rounds' results and the endings in the model's view once the instructions are retired, so that it can
+// answer questions about them.
 import * as Ai from "@earendil-works/pi-ai";
 import { isInstruction, joinTruthy, type Log, type MaybeText, type Message } from "../../index.ts";
 import { resultsOf } from "../rounds/results.ts";

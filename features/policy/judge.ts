@@ -20,7 +20,10 @@ export function openedRound(before: State): State {
   return patched(state, requestsAfterError(state));
 }
 
-/** Books a round that is over: its row, its streaks and the notes for the next. */
+/**
+ * The state once a round is judged: its row of the table, the counts of rounds in a row, and the hints for the next
+ * instruction.
+ */
 export function judgedRound(before: State, now: number): State {
   const { outcome, found, options } = before;
   if (!outcome) return before;

@@ -1,4 +1,4 @@
-// How long the loop waits between rounds: --delay, --watch, and the brake on idle rounds.
+// How long the loop waits between rounds: --delay, --watch, and the slowdown after idle rounds.
 import {
   endOfWait,
   type Facts,

@@ -35,7 +35,7 @@ const DRAWN_TOGETHER: (keyof State)[][] = [
   ["reviewedRound", "verdicts"],
 ];
 
-/** A loop that only watches writes nothing. */
+/** The record to store for a change of the state. A loop that only watches a green check stores none. */
 export function recordFor(change: Partial<State>, before: State, after: State): Partial<State> | undefined {
   if (isWatching(before) && isWatching(after) && !change.owner) return undefined;
   const drawn = DRAWN_TOGETHER.filter((group) => group.some((key) => change[key]));

@@ -6,7 +6,7 @@ import { isPaused, patched } from "../rounds/state.ts";
 import { HINTS } from "./hints.ts";
 import { STORED } from "./stored.ts";
 
-/** Only a loop that was off, and not paused, gets its limits anew. */
+/** Whether `/loop` grants the limits anew. It does only for a loop that was off, and not paused. */
 export const startsAnew = (state: State): boolean => state.phase === "off" && !isPaused(state);
 
 /** The lifetimes that this command ends, apart from those of a new start. */

@@ -27,7 +27,7 @@ export type Standing = NonNullable<Address["stands"]>;
 
 declare module "../../index.ts" {
   interface Address {
-    guarded?: boolean; // It has --keep-best or --protect, so no other loop may run beside it.
+    guarded?: boolean; // The loop has --keep-best or --protect, so no other may run beside it.
   }
 }
 
@@ -36,12 +36,15 @@ export function standingOf(state: State): Standing {
   return state.phase === "running" ? "on" : "off";
 }
 
-/** Those whose session id begins so, the latest first. */
+/** The addresses whose session id begins with this text, the latest first. */
 function readAddresses(session = ""): Address[] {
   return filesIn(addressBook(), session).flatMap((file) => readJson<Address>(file) ?? []);
 }
 
-/** Of a folder's loops that are off, only the latest keeps its address. It shows that the project has had a loop. */
+/**
+ * Writes an address. Of a folder's loops that are off, only the latest keeps one, to show that the project has had a
+ * loop.
+ */
 export function replaceAddress(address: Address): void {
   writeAddress(address);
   for (const other of address.stands === "off" ? readAddresses() : []) {
@@ -63,7 +66,7 @@ export function loopsMeantInstead({ cwd }: Pi.ExtensionContext): Address[] {
   return all.some((address) => isInProject(cwd, address)) ? [] : all.filter(isRunning);
 }
 
-/** Those whose name begins so, the newest first. */
+/** The files of a folder whose name begins with `prefix`, the newest first. */
 export function filesIn(folder: string, prefix = ""): string[] {
   const names = statOf(folder) ? fs.readdirSync(folder) : [];
   const files = names.filter((name) => name.startsWith(prefix)).map((name) => join(folder, name));
@@ -81,7 +84,7 @@ function projectLoops({ cwd }: Pi.ExtensionContext, session?: string): Address[]
   return near.filter(({ file }, i) => near.findIndex((other) => isSamePath(other.file, file)) === i);
 }
 
-/** Those of other sessions. */
+/** The project's loops in sessions other than this one. */
 export function otherLoops(ctx: Pi.ExtensionContext): Address[] {
   return projectLoops(ctx).filter(({ owner }) => owner.session !== ctx.sessionManager.getSessionId());
 }
@@ -95,9 +98,9 @@ export function addressElsewhere(loop: Loop): Address | undefined {
   return projectLoops(ctx, id).find((address) => address.owner.session === id && isRunning(address));
 }
 
-/** Owns this session's address. */
+/** Writes this session's address when its loop starts, and updates it when the loop ends. */
 export class Registration extends LoopPart {
-  /** While this process takes commands there. */
+  /** The address, for as long as this process takes commands there. */
   address?: Address;
 
   open(owner: Owner, stands: Standing): void {

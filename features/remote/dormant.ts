@@ -10,7 +10,7 @@ import { dormantAmong, logAt } from "./reach.ts";
 /** Time for a Pi that had read its session before the stop to take the loop over. */
 const STARTING_UP_MS = 300;
 
-/** The next Pi to open that session completes the stop. */
+/** Stores a stop in the loop's session. The next Pi to open that session completes it. */
 async function stopDormant(loop: Loop, address: Address, verb: StopVerb): Promise<void> {
   const { state } = logAt(loop, address);
   const record: Partial<State> =
@@ -28,7 +28,7 @@ async function stopDormant(loop: Loop, address: Address, verb: StopVerb): Promis
   loop.display.say(`The loop ${goal}, whose Pi is down, is now ${verb === "pause" ? "paused" : "off"}.`);
 }
 
-/** Says whether there were any. */
+/** Stops every loop of the project whose Pi is down, and returns whether there were any. */
 export async function stopAllDormant(loop: Loop, verb: StopVerb): Promise<boolean> {
   const standings: Standing[] = verb === "pause" ? ["on"] : ["on", "paused"];
   const dormant = dormantAmong(loop, otherLoops(loop.ctx), ...standings);
@@ -36,7 +36,10 @@ export async function stopAllDormant(loop: Loop, verb: StopVerb): Promise<boolea
   return dormant.length > 0;
 }
 
-/** A supervisor such as systemd repeats its command, and has not heard of the stop. Its next run does, once. */
+/**
+ * Whether this `/loop` must start nothing, because the user stopped the loop while its Pi was down. A supervisor such
+ * as systemd repeats its command without knowing of the stop. That holds once.
+ */
 export function honoursStopWhileDown({ ctx, store, display }: Loop, typed?: string): boolean {
   const { stoppedWhileDown, goal } = store.state;
   if (ctx.hasUI || !stoppedWhileDown || (typed ?? goal) !== goal) return false;

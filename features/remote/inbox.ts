@@ -12,7 +12,7 @@ export type StopVerb = (typeof STOP_VERBS)[number];
 /** What another Pi asks of the loop: to stop or pause, or to hear a message. */
 type RemoteCommand = { verb: StopVerb } | { text: string };
 
-/** Resolves once the loop has taken the command. */
+/** Sends a command, and resolves once the loop has taken it. */
 export async function post({ file: session, owner, lone }: Address, command: RemoteCommand): Promise<void> {
   if (lone) {
     throw new Refusal(
@@ -41,7 +41,10 @@ export function collect({ file, owner }: Address): RemoteCommand[] {
     .flatMap((name) => (fromJson(seize(join(inbox, name)) ?? "") as RemoteCommand | undefined) ?? []);
 }
 
-/** A command is for one run of the loop in one process, so a later one never gets it. */
+/**
+ * The start of a command's file name. It names one run of the loop in one process, so a later run never gets the
+ * command.
+ */
 function prefixFor({ pid, birth, since }: Owner): string {
   return `${pid}-${birth}-${since}-`;
 }
@@ -52,7 +55,7 @@ function isPrivateFolder(path: string): boolean {
   return !process.getuid || (stat.uid === process.getuid() && (stat.mode & 0o077) === 0);
 }
 
-/** Whoever removes a command has it: the loop to obey it, or the sender to withdraw it. */
+/** Reads and deletes a command. Whoever succeeds has it: the loop to obey it, or the sender to withdraw it. */
 function seize(path: string): string | undefined {
   try {
     const text = fs.readFileSync(path, "utf8");

@@ -34,16 +34,16 @@ export async function tell(loop: Loop, text: string): Promise<void> {
   display.say(joinTruthy(" ", taken, asksToStop(text) && MESSAGE_HINT));
 }
 
-/** A short message that asks for an end. "Stop using tabs" does not. */
+/** Whether a short message asks the loop to end. "Stop using tabs" does not. */
 export function asksToStop(text: string): boolean {
   const verb = `${STOP_WORDS}|pause|shut ?down|(?:wrap|finish)(?: \\w+)? up|enough|that.?s all|we.?re done`;
   const rest = `${FILLER}(?: here| there| working| for \\w+)*(?: *(?:[.,;!?…]|$)| (?:and|after|when|once)\\b)`;
   return text.length <= SHORT_MESSAGE && new RegExp(`(?<!the )\\b(?:${verb})${rest}`, "i").test(text);
 }
 
-/** Owns the user's messages on their way to the model. */
+/** Holds the user's messages until they have reached the model. */
 export class Messages extends LoopPart {
-  /** Those given with /loop-tell, until they are in the conversation. */
+  /** The messages given with /loop-tell, until they are in the conversation. */
   private told: { text: string; sent?: boolean }[] = [];
   private askedToStop = false;
 
@@ -51,7 +51,7 @@ export class Messages extends LoopPart {
     this.told.push({ text });
   }
 
-  /** Pi refuses a message while it compacts between two runs. */
+  /** Sends the next message, unless Pi is compacting between two runs and would refuse it. */
   deliver(): void {
     const { pi, ctx, driver, tracker } = this.loop;
     const message = this.told.find(({ sent }) => !sent);
@@ -62,7 +62,7 @@ export class Messages extends LoopPart {
     pi.sendUserMessage(message.text, { deliverAs: "steer" });
   }
 
-  /** A message has entered the conversation. Another extension may have changed its text. */
+  /** Records that a message has entered the conversation. Another extension may have changed its text. */
   passed(message: Message): void {
     const { ctx, store, display, driver } = this.loop;
     if (message.role === "assistant" && this.askedToStop) {
@@ -75,7 +75,7 @@ export class Messages extends LoopPart {
     this.told = this.told.filter(({ text, sent }) => !sent || (text !== said && ctx.hasPendingMessages()));
   }
 
-  /** Gives up those that the model has not had, and quotes them. */
+  /** Drops the messages that the model has not had, and returns a text that quotes them. */
   undelivered(): string {
     return joinTruthy("\n", ...this.told.splice(0).map(({ text }) => `Not delivered to the model: ${text}`));
   }

@@ -33,7 +33,7 @@ interface Addressee {
 export const hasLoop = ({ store }: Loop): boolean => Boolean(store.state.goal) || store.log.damaged;
 export const logAt = ({ features }: Loop, { file }: Address): Log => foldAll(entriesIn(file), features);
 
-/** Those whose Pi is down, and whose session says one of these. */
+/** The loops whose Pi is down, and whose session says that they have one of these standings. */
 export function dormantAmong(loop: Loop, addresses: Address[], ...standings: Standing[]): Address[] {
   return addresses.filter((address) => {
     if (address.stands === "off" || isRunning(address)) return false;
@@ -43,8 +43,8 @@ export function dormantAmong(loop: Loop, addresses: Address[], ...standings: Sta
 }
 
 /**
- * A session that has never had a loop stands for the one that runs in the project. If none does,
- * a command that only `reads` is for the latest.
+ * Finds the loop that a command is for. In a session that has never had one, that is the loop which runs in the
+ * project. If none runs, a command that only `reads` is for the latest.
  */
 export function addressee(loop: Loop, command: string, { reads = false } = {}): Addressee {
   const { store, display, driver } = loop;

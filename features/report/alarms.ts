@@ -1,4 +1,4 @@
-// Calls the user once for each episode that only they can end.
+// Calls the user, once each time, when something holds the loop up that only they can mend.
 import {
   BACKOFF,
   Failure,

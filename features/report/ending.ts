@@ -79,7 +79,7 @@ function resultOf(state: State, ending: Ending, { totals }: Log, now: number): o
   });
 }
 
-/** An ending that leaves the loop to be resumed says how by itself. */
+/** The one command that the ending suggests. An ending that leaves the loop to be resumed has its own. */
 function nextCommand({ hasUI }: Pi.ExtensionContext, state: State, ending: Ending): MaybeText {
   const { changed, firstCommit, needs, options, met } = state;
   const typed = (command: string): string =>
@@ -110,7 +110,10 @@ function putBackLine({ rows, answersPutBack }: Totals): MaybeText {
   );
 }
 
-/** What happened, what needs the user, and what to do next. The table gives way to those. */
+/**
+ * The ending's text: what happened, what needs the user, and what to do next. The table of rounds gets the room that
+ * is left.
+ */
 function endingReport(
   ctx: Pi.ExtensionContext,
   { ending, state, detail }: End,

@@ -43,7 +43,7 @@ export function startNotice({ store }: Loop, how: Start): string {
   );
 }
 
-/** A limit that was set below the rounds already run is no round's number. */
+/** The round's number, as in `#12/50`. If --max was set below the rounds already run, it is left out. */
 function roundTag({ iteration, base, options: { max } }: State): string {
   return joinTruthy("/", `∞ loop #${iteration}`, max && iteration <= base + max && `${base + max}`);
 }
@@ -69,7 +69,7 @@ export function statusNow(loop: Loop, doing?: string): string | undefined {
   return fullStatusLine(state, tracker.tools, log.totals.cost, activity || undefined);
 }
 
-/** A headless round's line. */
+/** The line that print mode logs for a round. */
 function roundLine(state: State, row: Row, tools: Tools, cost: number): string {
   const figures = joinTruthy(
     " · ",
@@ -83,7 +83,7 @@ function roundLine(state: State, row: Row, tools: Tools, cost: number): string {
   return joinTruthy(" · ", figures, clip(row.report, left));
 }
 
-/** A line for each round, each error, each change of a watched check, and each minute of a round. */
+/** In print mode, logs a line for each round, each error, each change of a watched check, and each minute of a round. */
 export function hookLog(loop: Loop): void {
   const { pi, ctx, store, display, driver, tracker, events } = loop;
   if (ctx.hasUI) return;

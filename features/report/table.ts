@@ -7,7 +7,7 @@ import { FATES, type Row } from "../rounds/state.ts";
 import { clockTime, roughly } from "../util/text.ts";
 
 const ROUNDS_IN_TABLE = 10;
-/** Characters that a report needs to be worth showing. */
+/** The table shows a round's report only if this many characters of it fit. */
 export const SHORTEST_REPORT = 20;
 
 type Column = (row: Partial<Row>) => string | number | false | undefined;

@@ -17,7 +17,10 @@ export function drawResults(pi: Pi.ExtensionAPI): void {
   });
 }
 
-/** A line for each check and verdict. That of an attempt waits for its fate. */
+/**
+ * The line for a check or a verdict. Under --keep-best, a check's line waits until it is known whether the round is
+ * kept.
+ */
 function transcriptLine(entry: Partial<State>): [string, string] | undefined {
   const { check, checked, output = "", verdicts, reviewedRound } = entry;
   const verdict = reviewedRound && verdicts?.at(-1);

@@ -11,19 +11,19 @@ export const ESTIMATE = "pi-loop-estimate";
 export const NOTICE_ENTRY = "pi-loop-notice";
 const KEPT_MESSAGES = 30;
 
-/** Since the loop was last turned on. */
+/** The counts since the loop was last turned on. */
 export interface Totals {
   cost: number;
-  estimated?: boolean; // Part of it is.
+  estimated?: boolean; // Part of the cost is an estimate.
   errors: number;
   compactions: number;
   handovers: number;
-  endedAt: number; // When it ended, or was last seen at work.
+  endedAt: number; // When the loop ended, or was last seen at work.
   rows: Row[];
-  notes: Note[]; // Each once.
+  notes: Note[]; // The model's notes for the user, each once.
   blocks: Note[]; // What the model has said that it is blocked by, each once.
   answersPutBack: string[]; // The protected paths that were put back after each answer.
-  scores: number[]; // A figure for each measurement, if a feature makes any.
+  scores: number[]; // The score of each measurement, if the check gives scores.
 }
 
 interface Said {

@@ -1,4 +1,4 @@
-// LOOP_NOTE: what the model wants the user to see. The code calls it a remark, as a note goes to the model.
+// LOOP_NOTE: the notes in which the model tells the user what they must see.
 import { clip, joinTruthy, type MaybeText, oneLine, type State } from "../../index.ts";
 import { LONGEST_REPORT } from "../util/text.ts";
 import { proseLines } from "./replies.ts";
@@ -14,10 +14,13 @@ export interface Note {
 }
 
 const LIST_ITEM = /^(\s*)(?:[-*+•]|\d+[.)]) /;
-/** Of more blocks than twice this, the ending names the first and the last. */
+/** With more than twice this many blocks, the ending names only this many of the first and of the last. */
 const NAMED_BLOCKS = 5;
 
-/** The list that belongs to a line: it follows a colon or comes directly after it, and is no further part of the line's own list. */
+/**
+ * The list that belongs to a note's line: one that follows a colon or comes directly after the line, and is not the
+ * rest of a list that the line itself is in.
+ */
 function listBelow(lines: string[], at: number, reply: string): string[] {
   const [lead = "", first = ""] = [lines[at], lines[at + 1]];
   const isIntroduced =
@@ -33,7 +36,7 @@ function listBelow(lines: string[], at: number, reply: string): string[] {
   return list;
 }
 
-/** A marker with nothing after it introduces the next line. */
+/** The notes in a reply. A marker with nothing after it introduces the next line. */
 export function notesIn(reply: string): string[] {
   const lines = reply.includes("LOOP_NOTE") ? proseLines(reply) : [];
   return lines.flatMap((line, i) => {

@@ -1,15 +1,15 @@
-// What a round has come to, by all that the tasks after it have found.
+// Whether a round has made progress, judged by all that the tasks after it have found.
 import type { State } from "../../index.ts";
 
 /** So many rounds in a row that lead nowhere make a plateau. */
 export const PLATEAU = 10;
 
 export interface Progress {
-  gained: boolean; // It has reached something that no round had.
+  gained: boolean; // The round has reached something that no earlier one had.
   satisfied: boolean; // Nothing more is needed for now.
-  pending: boolean; // Its work is on trial, and may yet be undone.
+  pending: boolean; // The round's work may yet be taken back.
   undone: boolean;
-  stalled: boolean; // Its changes, like those before them, have led nowhere.
+  stalled: boolean; // The round's changes, like those before them, have led nowhere.
 }
 
 export function progressOf({ options, found, tree, setbacks }: State): Progress {
@@ -24,7 +24,7 @@ export function progressOf({ options, found, tree, setbacks }: State): Progress 
   };
 }
 
-/** All calls and results of the round have been seen lately, and left no change behind. */
+/** Whether all calls and results of the round have been seen lately, and have left no change behind. */
 export function didNothingNew({ outcome, found }: State, { undone }: Progress): boolean {
   return Boolean(outcome?.repeated && (!found.files || undone));
 }

@@ -4,7 +4,7 @@ import { LONGEST_REPORT, SUBJECT } from "../util/text.ts";
 
 const BLOCKED = /^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_]{0,3}LOOP_BLOCKED(?!_?[^\W_])(.*)/;
 const DENIAL = /^\W*(?:no|none|false|n\/a|not (?:blocked|yet|any ?more))(?:\W*$|[,.])/i;
-/** What follows the marker makes it the subject of a sentence, a question, or a condition. */
+/** Matches what follows a marker that is only mentioned: as the subject of a sentence, in a question, or in a condition. */
 const MENTION =
   /^(?:\?| +(?:is|was|will|would|can|should|has|does|must|means)(?:n['’]?t|not)?\b|\W*(?:only )?(?:if|when|once|after|until)\b)/i;
 
@@ -66,7 +66,7 @@ const withoutMarkup = (line: string): string =>
 
 const ANY_MARKER = /[*_`]{0,3}(?:LOOP_(?:DONE|BLOCKED|NOTE)|<promise> *COMPLETE *<\/promise>)[*_`:.]{0,5} ?/g;
 
-/** Those lines without code, tables and markers. */
+/** A reply's lines of prose, without code, tables and markers. */
 export function ownWords(reply: string): string[] {
   return proseLines(reply.slice(0, LONGEST_GOAL))
     .filter((line) => !/^\s*(?:```|~~~|<think|\|)/.test(line))

@@ -41,7 +41,10 @@ function fingerprint({ name, args, result }: Call): string {
   return shortHash(JSON.stringify([name, args, hashes]));
 }
 
-/** The instruction asks for the progress file every round, so keeping it is no sign of progress. */
+/**
+ * Whether a call only writes the progress file. The instruction asks for that every round, so it is no sign of
+ * progress.
+ */
 function keepsProgress({ args }: Call): boolean {
   if (typeof args.path === "string") return isProgress(args.path);
   const writer = /^(?:echo|printf|cat)\b[^>\n]*>>? *(\S+)(?: *<<|\s*$)/;
@@ -57,14 +60,14 @@ export function workOf(calls: Call[], skipProgress: boolean): string[] {
 /** The most calls that make a short cycle. */
 const CYCLE = 10;
 
-/** How a call stands to those before it in one run. */
+/** How often a tool call has repeated earlier ones of the same run. */
 export interface Repeat {
   times: number; // How often it has given this result since a file last changed.
-  inARow: number; // How often with no other call in between.
-  circling: number; // Calls since the last that was not among the latest ones, that one included.
+  inARow: number; // How often it has done so with no other call in between.
+  circling: number; // How many calls in a row have been among the latest few, counting the new call that began the series.
 }
 
-/** The one counter of repeated calls. */
+/** Counts repeated tool calls, for every rule that looks for them. */
 export class Repeats {
   private readonly edits = new Set<string>();
   private readonly times = new Map<string, number>();

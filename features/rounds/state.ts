@@ -3,17 +3,17 @@ import { Type } from "typebox";
 import { clip, Count, defined, field, type Fields, Flag, Real, type State, Text } from "../../index.ts";
 import { SUBJECT } from "../util/text.ts";
 
-/** A round that the lone file has ended has none of these. */
+/** What the package adds to a round's outcome. A round that the lone file has ended has none of these fields. */
 export const MORE_OUTCOME = {
   claim: Type.Enum(["done", "blocked", "unclear"]),
-  needs: Text, // What it said that it is blocked by.
+  needs: Text, // What the model said that it is blocked by.
   seconds: Real,
   cost: Real,
   edited: Count, // Files that Pi's own edit tools wrote: all that is known without asking the working tree.
   report: Text, // The line of the last reply that says what was done.
   work: Text, // A hash of each call and its result.
-  repeated: Flag, // Recent rounds had all of those too.
-  sameEdits: Flag, // Recent rounds had all of its calls to an edit tool, and there was one.
+  repeated: Flag, // Recent rounds had all of those calls and results too.
+  sameEdits: Flag, // The round called an edit tool, and recent rounds made all of those calls too.
   copied: Flag, // A recent round had a reply like this one.
 };
 
@@ -21,13 +21,13 @@ export const Fate = Type.Enum(["kept", "back"]);
 export const FATES = { kept: "kept", back: "taken back" };
 
 export const ROUND_FINDINGS = {
-  counted: Flag, // The working tree has been asked for the next three.
+  counted: Flag, // The loop has tried to find out the next three fields from the working tree.
   files: Count, // How many files the round changed.
   names: Text, // Their names.
   deleted: Text, // The names of those that it deleted.
-  fate: Fate, // What is to become of work that is on trial. In a row: what has become of it.
-  unfinished: Flag, // A limit or a stop has cut it short.
-  unguarded: Flag, // The loop had to end although a task that the round was owed kept failing.
+  fate: Fate, // Whether the round's work is to be kept or taken back. In a row: whether it was.
+  unfinished: Flag, // A limit or a stop has cut the round short.
+  unguarded: Flag, // The loop had to end although a task that guards this round kept failing.
 };
 /** What the tasks after a round find out about it. Most are due while their field is missing. */
 export interface Findings extends Partial<Fields<typeof ROUND_FINDINGS>> {}
@@ -56,9 +56,9 @@ declare module "../../index.ts" {
   interface RoundResult extends Findings {}
   interface HintRow {
     afterHandover?: true;
-    aboutGoal?: true; // A new goal or another check drops it.
-    wait?: (state: State) => number; // Seconds before it goes out.
-    counts?: string; // `/loop status` counts it by this name.
+    aboutGoal?: true; // The hint is dropped when the goal or the check changes.
+    wait?: (state: State) => number; // The seconds to wait before an instruction with this hint goes out.
+    counts?: string; // `/loop status` counts the hint under this name.
   }
 }
 

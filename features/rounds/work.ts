@@ -15,9 +15,9 @@ export interface Call {
 interface Work {
   seconds: number;
   cost: number;
-  calls: Call[]; // Those that have a result.
+  calls: Call[]; // The round's tool calls that have a result.
   edited: string[];
-  report: string; // Its last reply, unless that answers the user.
+  report: string; // The round's last reply, unless that answers the user.
 }
 
 export function workIn({ entries, reply }: Round): Work {
@@ -62,7 +62,10 @@ export function editedPath({ name, args, failed }: Omit<Call, "result">): string
   return !failed && /edit|write|patch/i.test(name) && typeof args.path === "string" ? [args.path] : [];
 }
 
-/** The message that makes Pi write a new session to disk only looks like the user's. */
+/**
+ * The text of a message, if the user typed it. The message that makes Pi write a new session to disk only looks like
+ * theirs.
+ */
 export function typedByUser(message?: Message): string {
   const text = message?.role === "user" ? Ai.contentText(message.content) : "";
   return text.startsWith("/loop ") ? "" : text;

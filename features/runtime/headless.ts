@@ -23,7 +23,7 @@ import { service } from "../util/service.ts";
 import { shellWord } from "../util/text.ts";
 import { HEADLESS_TRIES } from "./tasks.ts";
 
-/** Seconds. Node's timers take no more. */
+/** The longest wait, in seconds, that Node's timers take. */
 export const LONGEST_TIMER = 2_000_000;
 /** With status 429, only this says that the account is empty: rate limits also point to billing pages. */
 const NO_QUOTA = /insufficient.(?:funds|quota|balance|credit)/i;
@@ -40,13 +40,13 @@ function promptsAtStart(): string[] {
   return Pi.parseArgs(isPiItself() ? process.argv.slice(2) : []).messages;
 }
 
-/** Print mode shuts down in good order only on SIGTERM. It has no handler for SIGINT. */
+/** Ends print mode with this code. Pi shuts down in good order only on SIGTERM, and has no handler for SIGINT. */
 function quitWith(code: number): void {
   exitWith(code);
   process.emit("SIGTERM");
 }
 
-/** Whether waiting will not get a process that has never reached the model any further. */
+/** Whether this error, in a process that has never reached the model, is one that waiting will not cure. */
 export function isHopeless(message: Ai.AssistantMessage, httpStatus?: number): boolean {
   if (message.stopReason !== "error") return false;
   const [kind, text] = [errorKind(message, httpStatus), errorText(message)];
@@ -59,13 +59,13 @@ export function isHopeless(message: Ai.AssistantMessage, httpStatus?: number): b
 
 export const isGone = ({ ctx, driver }: Loop): boolean => driver.mode.is === "closed" || isDisposed(ctx);
 
-/** Owns the exit code, and what is known of how Pi was started. */
+/** Keeps the exit code, and what is known of how Pi was started. */
 export class Headless extends LoopPart {
   private ofCommand?: number;
   private ofEnding = 0;
   /** The prompt on Pi's command line, until it has come. */
   private firstPrompt?: string;
-  /** That prompt is a bare command, and the shell has made further prompts of the words after it. */
+  /** The whole command, if the user left out its quotes and the shell has split it into several prompts. */
   private unquoted?: string;
   /** Requests that have failed since this process began; undefined once the provider was reached. */
   private failedFromStart?: number = 0;
@@ -101,7 +101,7 @@ export class Headless extends LoopPart {
       failed !== undefined && isHopeless(message, this.loop.tracker.run.status) ? failed + 1 : undefined;
   }
 
-  /** With no code, that of the loop's ending counts. */
+  /** Sets the exit code of a command. With no code, that of the loop's ending counts. */
   commandEnded(code: number | undefined): void {
     this.ofCommand = code;
   }
@@ -110,7 +110,10 @@ export class Headless extends LoopPart {
     this.ofEnding = code;
   }
 
-  /** In print mode, Pi exits when the command returns, and first prints the last reply, however old. */
+  /**
+   * Keeps print mode alive until the loop ends. Pi would exit as soon as the command returns, and first print the last
+   * reply, however old.
+   */
   async hold(otherWork: { running: boolean }): Promise<void> {
     const { ctx, store, driver, openedAt } = this.loop;
     if (isDisposed(ctx) || ctx.hasUI) return;

@@ -29,12 +29,15 @@ export function fits(text: string, { width, height }: Screen): boolean {
   return Tui.wrapTextWithAnsi(text, width).length <= height;
 }
 
-/** A small screen shows only the end of a long report, so that repeats what matters. */
+/** Adds a summary to a report that is too long for the screen, which shows only its end. */
 export function withSummary(text: string, summary: string, screen: Screen): string {
   return fits(text, screen) ? text : `${text}\n\n${summary}`;
 }
 
-/** For what must stay on the screen. The terminal UI replaces one notice by the next, and keeps none over a restart. */
+/**
+ * Shows a text that stays in the transcript. The terminal UI replaces one ordinary notice by the next, and keeps none
+ * over a restart.
+ */
 export function announce(
   { ctx, store, display }: Loop,
   text: string,
@@ -56,12 +59,12 @@ export function drawNotices(pi: Pi.ExtensionAPI): void {
   );
 }
 
-/** Headless, progress is a log. The terminal UI has the status line instead. */
+/** Logs a line of progress in print mode. The terminal UI has the status line instead. */
 export function logLine({ ctx, display }: Loop, text: string): void {
   if (!ctx.hasUI) display.say(text);
 }
 
-/** For what only the user can mend: a notice that stays, and a notification. */
+/** Tells the user of something that only they can mend, by a notice that stays and by a notification. */
 export function callUser(loop: Loop, reason: string, text: string): void {
   announce(loop, text, "warning");
   notifyUser(loop, reason, text);

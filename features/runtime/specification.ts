@@ -35,7 +35,7 @@ export function fileAdvice({ options: { file }, notes }: State): MaybeText {
   return file && !notes.includes("noFile") && `Read the specification in ${file} and work to it.`;
 }
 
-/** Keeps the note true of the coming instruction. */
+/** Adds or drops the hint that the file is missing, so that the coming instruction is true. */
 export function fileStep({ notes }: State, { noFile = false }: Moment): Step | undefined {
   if (notes.includes("noFile") === noFile) return undefined;
   const others = notes.filter((hint) => hint !== "noFile");

@@ -18,18 +18,18 @@ import { type Patch, patched } from "../rounds/state.ts";
 import { service } from "../util/service.ts";
 import { callUser } from "./notices.ts";
 
-/** Headless, the loop ends after so many failures in a row that nobody can mend. */
+/** Print mode, where nobody can mend anything, ends the loop after so many failures in a row. */
 export const HEADLESS_TRIES = 3;
 
 export interface Task {
-  /** Asks only what the state and the moment say, never which task ran last. */
+  /** Whether the task has to run now. It asks only what the state and the moment say, never which task ran last. */
   due(state: State, moment: Moment): unknown;
   /**
-   * With `doing`, the status line shows that word, and the user's message or a stop cuts it off. Any
-   * other runs to its end; if it throws, it is tried again, and no round starts until it has worked.
+   * The status line's word for a slow task, which the user's message or a stop aborts. A task without it runs to its
+   * end; if it throws, it is tried again, and no round starts until it has worked.
    */
   doing?: string;
-  /** A result that holds only until something else may touch the files is stored with `epoch`. */
+  /** Does the work. A result that holds only until someone else may touch the files is stored together with `epoch`. */
   run(loop: Loop, state: State, within: { signal: AbortSignal; epoch: number }): Promise<Patch>;
 }
 
@@ -53,7 +53,7 @@ export function dueTask(
   tasks: [string, Task][],
   state: State,
   moment: Moment,
-  owed = false,
+  isAfterRun = false,
 ): Step | undefined {
   const [name, task] = tasks.find(([, each]) => each.due(state, moment)) ?? [];
   if (!name || !task) return undefined;
@@ -63,10 +63,13 @@ export function dueTask(
     const patch = await task.run(loop, loop.store.state, { signal, epoch: moment.epoch });
     return (later) => patched(later, patch);
   };
-  return { do: "task", name, doing, urgent: owed && !doing, run };
+  return { do: "task", name, doing, urgent: isAfterRun && !doing, run };
 }
 
-/** Nothing goes past a task that is under way, and nothing past one that has failed, except a stop. */
+/**
+ * The step to take while a task is under way or has failed. Nothing goes past the former, and only a stop goes past
+ * the latter.
+ */
 export function heldUp(state: State, moment: Moment, endings: Record<Ending, EndingRow>): Step | undefined {
   const { busy, fault, ending, skipSlowWork, headless, now } = moment;
   if (busy)
@@ -85,7 +88,7 @@ export function heldUp(state: State, moment: Moment, endings: Record<Ending, End
   return now < until ? { do: "wait", until } : undefined;
 }
 
-/** Owns the task that must run to its end, and the one that keeps failing. */
+/** Runs the tasks that must not be interrupted, and remembers the one that keeps failing. */
 export class Tasks extends LoopPart {
   busy?: Promise<void>;
   private failing?: Fault;
@@ -94,7 +97,7 @@ export class Tasks extends LoopPart {
     return this.failing;
   }
 
-  /** Whatever has failed gets another try at once. */
+  /** Lets the task that has failed have another try at once. */
   clearFault(): void {
     this.failing = undefined;
   }
@@ -131,7 +134,7 @@ export class Tasks extends LoopPart {
   }
 }
 
-/** A task that has failed may no longer be due. Once the loop is past it, its fault is over. */
+/** Forgets a failed task once the loop is past the point at which that task was due. */
 export function hookTasks(loop: Loop): void {
   const { pi, store, driver, events } = loop;
   const tasks = service(loop, Tasks);

@@ -2,8 +2,9 @@
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { CURES, type Host, Loop, MARGIN_TOKENS, type State } from "../../index.ts";
 
-/** Pi's own prompt and tools take about this much, and with this much room nothing is cut. */
+/** Pi's own prompt and tools take about this many tokens. */
 const PROMPT_TOKENS = 1600;
+/** With this much room beside them, nothing is shortened. */
 const FULL_SIZE_TOKENS = 26_000;
 
 declare module "../../index.ts" {
@@ -12,14 +13,14 @@ declare module "../../index.ts" {
   }
 }
 
-/** The share of their full size that the handover gets in this window; the last try gets none. */
+/** The share of its full size that a handover may take in this window. On the last try it is 0. */
 export function roomFor({ failure }: State, window = Infinity): number {
   if (failure && failure.handovers >= CURES.handovers) return 0;
   const room = (window || Infinity) - MARGIN_TOKENS - PROMPT_TOKENS;
   return Math.min(1, Math.max(0, room / FULL_SIZE_TOKENS));
 }
 
-/** Pi's compaction keeps a fixed amount of recent history, which alone can fill a small window. */
+/** Whether the recent history that Pi's compaction always keeps could fill the window by itself. */
 export function hasSmallWindow({ pi, ctx }: Host): boolean {
   const settings = Pi.SettingsManager.inMemory({ compaction: pi.getSettings().compaction });
   const keepRecentTokens = settings.getCompactionKeepRecentTokens(ctx.model);

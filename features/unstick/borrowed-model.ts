@@ -9,18 +9,18 @@ import { service } from "../util/service.ts";
 export const LOAN_FIELDS = {
   /** While a model is borrowed: its name, and the model and thinking level to go back to. */
   loan: field(orNull(Type.Object({ model: Text, worker: Text, thinking: Text })), "ever"),
-  lentIn: field(Count, "start"), // The epoch in which the model was borrowed. It goes back once that is over.
+  lentIn: field(Count, "start"), // The epoch in which the model was borrowed. The worker comes back once that epoch is over.
 };
 
 declare module "../../index.ts" {
   interface State extends StateOf<typeof LOAN_FIELDS> {}
 }
 
-/** Owns the model that stands in for the worker, and the way back. */
+/** Switches to a borrowed model, and back to the worker, which is the model that the user had chosen. */
 export class BorrowedModel extends LoopPart {
   private worker?: Model;
 
-  /** The way back is on disk before the switch. */
+  /** Switches to the model with this name. The worker's name is saved first, in case of a crash. */
   async start(name: string): Promise<void> {
     const { pi, ctx } = this.loop;
     if (!ctx.model) return;
@@ -32,7 +32,7 @@ export class BorrowedModel extends LoopPart {
     await switchModel(this.loop, name);
   }
 
-  /** A model that the user has chosen in the meantime stays. */
+  /** Switches back to the worker, unless the user has chosen another model in the meantime. */
   async end(): Promise<void> {
     const { pi, ctx, display } = this.loop;
     const { loan } = this.loop.store.state;
@@ -67,7 +67,7 @@ export const BORROWED_MODEL_TASKS = {
   },
 } satisfies Record<string, Task>;
 
-/** While the loop is on, the task does this. */
+/** Brings the worker back once the loop is off. While it is on, a task between rounds does that. */
 export async function giveBackIfOff(loop: Loop): Promise<void> {
   const { ctx, driver, store } = loop;
   if (driver.mode.is !== "off" || !store.state.loan || !ctx.isIdle() || addressElsewhere(loop)) return;

@@ -1,7 +1,7 @@
 // Tells when a model repeats itself: from one reply to the next, or within a stream.
 
 export const REPEATS = { word: 16, phrase: 8, sentence: 6, call: 10 };
-/** Characters of a stream: those that are remembered, the longest unit, and how long one may repeat. */
+/** Sizes in characters: how much of a stream is remembered, the longest piece that can repeat, and for how long it may. */
 export const STREAM = { window: 3000, unit: 32, run: 2000, dataRun: 20_000, lineStart: 300, nearCode: 100 };
 const PHRASE_WORDS = 4;
 const NEAR_COPY = 0.8;

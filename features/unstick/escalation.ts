@@ -1,4 +1,4 @@
-// --unstick: which rounds are stuck, and what each further one brings.
+// --unstick: decides which rounds are stuck, and what the loop tries after each further one.
 import * as Ai from "@earendil-works/pi-ai";
 import { Count, doubled, field, Flag, type HintRow, IDLE_ROUNDS, type State } from "../../index.ts";
 import { unsticks } from "../options/table.ts";
@@ -56,7 +56,7 @@ function givesStrategy(stuck: number): boolean {
   return stuck > 0 && stuck !== STUCK_ROUNDS_FOR.rescue && stuck !== STUCK_ROUNDS_FOR.handover;
 }
 
-/** The strategies take turns. */
+/** A hint that suggests a strategy. The strategies take turns from one stuck round to the next. */
 function strategy(turn: number, text: string): HintRow {
   return {
     says: `You are stuck. ${text}`,

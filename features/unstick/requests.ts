@@ -9,7 +9,7 @@ import { service } from "../util/service.ts";
 import { feedStream, isDegenerate, NEW_STREAM, REPEATS, runDetector, STREAM } from "./detectors.ts";
 import { PENALTY } from "./escalation.ts";
 
-/** Owns what is known of the running stream. */
+/** Follows the reply that is streaming, and tells when it repeats itself without end. */
 class Repetition {
   private stream = NEW_STREAM;
   private runs = runDetector(STREAM.run);
@@ -25,7 +25,10 @@ class Repetition {
   }
 }
 
-/** A test that is rerun between edits by shell commands is no repetition, so the tree is asked. */
+/**
+ * Whether the model keeps making one call. A test that is rerun between edits by shell commands does not count, so the
+ * files are looked at too.
+ */
 async function repeatsCall(loop: Loop): Promise<boolean> {
   const { repeats, ended } = service(loop, HangDetector);
   if (!ended || ended.times < REPEATS.call) return false;
@@ -76,7 +79,10 @@ function unstickingPayload({ driver, store, tracker, ctx }: Loop, payload: Paylo
   };
 }
 
-/** The penalties, or the required call, may be the very thing that is rejected. A router says so with a 404. */
+/**
+ * Turns off the penalties and the required tool call after an error that they may have caused. A router reports that
+ * with a 404.
+ */
 export function requestsAfterError({ failure, toolless, unforced, options }: State): Patch {
   const rejected = failure && (failure.kind === "poisoned" || statusIn(failure.text) === 404);
   return rejected && unsticks(options) ? { penaltyUntil: 0, unforced: unforced || toolless > 0 } : {};

@@ -42,7 +42,7 @@ export function workingTreeOf(folder: string): string | undefined {
   return dirname(folder) === folder ? undefined : workingTreeOf(dirname(folder));
 }
 
-/** The same, but a submodule belongs to the working tree whose .gitmodules lists it. */
+/** The root of the working tree that a folder is in, where a submodule belongs to the tree whose .gitmodules lists it. */
 export function outerTreeOf(folder: string): string | undefined {
   const tree = workingTreeOf(folder);
   const outer = tree && workingTreeOf(dirname(tree));
@@ -77,7 +77,7 @@ export function peek(path: string, end: "start" | "end", bytes: number): Buffer 
   }
 }
 
-/** For files that the loop itself has written. */
+/** Reads a JSON file that the loop itself has written. Returns undefined if it is missing or damaged. */
 export function readJson<Content>(path: string): Content | undefined {
   return fromJson(peek(path, "start", Infinity).toString()) as Content | undefined;
 }

@@ -3,7 +3,7 @@ import { Loop } from "../../index.ts";
 
 const owned = new WeakMap<Loop, Map<unknown, unknown>>();
 
-/** It is made when it is first needed. */
+/** The session's object of this class. It is made when it is first needed. */
 export function service<Thing>(loop: Loop, kind: new (session: Loop) => Thing): Thing {
   const things = owned.get(loop) ?? new Map<unknown, unknown>();
   owned.set(loop, things);

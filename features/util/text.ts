@@ -1,7 +1,10 @@
 // Small pieces of text that many features read or write.
 import { oneLine, UNIT_SECONDS } from "../../index.ts";
 
-/** Characters: of names or a line inside a message, of a commit's subject, of a report, and of a screen's line. */
+/**
+ * The most characters of names or a line inside a message, of a commit's subject, of a report, and of a line on the
+ * screen.
+ */
 export const QUOTED = 150;
 export const SUBJECT = 72;
 export const LONGEST_REPORT = 4000;

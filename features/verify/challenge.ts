@@ -1,4 +1,4 @@
-// Decides for how long the model is asked to clear the doubts about its pass or claim.
+// Decides for how long the model is challenged, that is, asked to clear the doubts about its pass or claim.
 import type { State } from "../../index.ts";
 import type { Patch } from "../rounds/state.ts";
 

@@ -19,7 +19,7 @@ import { definingFiles } from "./definition.ts";
 import { listRecord, specifications } from "./lists.ts";
 import { Originals } from "./originals.ts";
 
-/** Owns what those files were like when they were last looked at. */
+/** Remembers what those files were like when they were last looked at. */
 export class CheckFiles extends LoopPart {
   readonly originals = new Originals(this.loop.ctx);
   private readonly hashes = new Map<string, { stamp: string; content: string }>();
@@ -27,7 +27,10 @@ export class CheckFiles extends LoopPart {
   private working = false;
   private mark?: HeadMark;
 
-  /** Notes the files as the loop starts. What the model has changed stays its own, unless the user has accepted it since. */
+  /**
+   * Records the files as the loop starts. What the model has changed stays the model's, unless the user has accepted
+   * it since.
+   */
   async gather(state: State): Promise<Patch> {
     const { ctx } = this.loop;
     const { options, defining: before } = state;
@@ -67,13 +70,13 @@ export class CheckFiles extends LoopPart {
     };
   }
 
-  /** As the loop ends. The next start notes the other files anew. */
+  /** As the loop ends, deletes the saved originals of the files that are in no doubt. The next start saves them anew. */
   keepOnlyDoubted(): void {
     const { met, tampered, defining } = this.loop.store.state;
     this.originals.keepOnly(met ? [] : Object.keys(tampered).map((path) => defining[path] ?? ""));
   }
 
-  /** Before tool calls or a round's check. */
+  /** Is called before tool calls or a round's check. All that has changed until now is the user's. */
   async workBegins(mayRunGit: boolean): Promise<void> {
     if (!this.working) this.look(false);
     this.working = true;
@@ -84,7 +87,10 @@ export class CheckFiles extends LoopPart {
       .then(headMark, () => undefined);
   }
 
-  /** After them. What the user has pulled meanwhile is not the model's. */
+  /**
+   * Is called after tool calls or a round's check. What has changed is the model's, except what the user has pulled
+   * meanwhile.
+   */
   async workEnds(): Promise<void> {
     const { mark } = this;
     this.mark = undefined;
@@ -98,7 +104,10 @@ export class CheckFiles extends LoopPart {
     if (this.loop.driver.on) this.look(true, users);
   }
 
-  /** Whatever has changed since the last look is the user's, or else the model's except for `users`. */
+  /**
+   * Finds what has changed since the last look. With `byModel` that is the model's, except for the paths in `users`;
+   * otherwise it is the user's.
+   */
   look(byModel: boolean, users: string[] = []): void {
     const { store, display } = this.loop;
     const { state } = store;
@@ -121,7 +130,10 @@ export class CheckFiles extends LoopPart {
       display.say(`Round ${state.iteration} changed files that define the check: ${listed(news)}`);
   }
 
-  /** The user's version becomes the one to keep to. They may have removed tests, so those are counted anew. */
+  /**
+   * The present state of the files that define the check. A version of the user's becomes the original. They may have
+   * removed tests, so those are counted anew.
+   */
   private definingNow(state: State, isModels: (path: string) => boolean): Patch {
     const [accepted, tampered, tamperedAs] = [
       {} as State["defining"],
@@ -144,7 +156,7 @@ export class CheckFiles extends LoopPart {
     return { tampered, tamperedAs, defining: { ...state.defining, ...accepted }, ...noted };
   }
 
-  /** A list stays known even if nothing names it any longer. */
+  /** The present state of the goal's lists. A list stays known even if nothing names it any longer. */
   private listsNow(state: State, isModels: (path: string) => boolean): State["boxes"] {
     const { cwd } = this.loop.ctx;
     const named = endsWhenMet(state.options) ? specifications(state, cwd).map(({ name }) => name) : [];
@@ -158,7 +170,10 @@ export class CheckFiles extends LoopPart {
     return Object.fromEntries(lists);
   }
 
-  /** Empty for a file that is gone. A very new file is read again, as its times may not show a second write. */
+  /**
+   * The hash of a file's content, or an empty text if it is gone. A very new file is read again, as its times may not
+   * show a second write.
+   */
   private contentOf(path: string): string {
     const file = resolve(this.loop.ctx.cwd, path);
     const stat = statOf(file);

@@ -41,13 +41,16 @@ export async function measure(loop: Loop, state: State, signal: AbortSignal): Pr
   return { ...patch, ...doubts, challenge, met: false, notes: withHint(loop.store.state, "doubts").notes };
 }
 
-/** A pass that would end the loop with no file changed may be a flaky one. */
+/** Whether a pass would end the loop although no file has changed. Such a pass may be a flaky one. */
 function mayBeLucky(state: State, result: CheckResult): boolean {
   const after = patched(state, afterCheck(state, result, 0, 0));
   return isOver(state.outcome) ? state.found.files === 0 && wouldEnd(after) : after.met;
 }
 
-/** Before an ending, makes the best what the files score now. The old figure is kept if it differs by more than --noise. */
+/**
+ * Before an ending, measures what the files score now, and makes that the best. The former figure is kept for the
+ * report if it differs by more than --noise.
+ */
 export async function measureBestAgain(loop: Loop, state: State, signal: AbortSignal): Promise<Patch> {
   const { options, best } = state;
   const read = (): Promise<CheckResult> => runCheck(loop, state, signal);
@@ -72,7 +75,7 @@ function isBaseline(state: State): boolean {
   return purposeOf(state) === "best" && (state.remeasure || !state.baseline) && !isWatching(state);
 }
 
-/** Under --noise, no figure becomes the one to beat on a single reading. */
+/** Whether this score needs a second reading. Under --noise, no figure becomes the one to beat on a single one. */
 function needsConfirming(state: State, result: CheckResult): boolean {
   if (!state.options.noise || result.score === undefined) return false;
   return isBaseline(state) || Boolean(afterCheck(state, result, 0, 0).found?.best);

@@ -8,7 +8,10 @@ const ALONE = new RegExp(
   String.raw`^ {0,3}(?:(?:[-*+•]|\d+[.)]|#+) +)?[*_\x60]*(?:${MARKER.source})[*_\x60.\s]*$`,
 );
 
-/** A claim is the marker alone on the last line. Anywhere else it is unclear, and the model is told so. */
+/**
+ * Reads a reply's claim, which is LOOP_DONE alone on the last line. Anywhere else the marker is unclear, and the model
+ * is told so.
+ */
 export function claimIn(reply: string): Outcome["claim"] {
   const last = reply.trimEnd().split("\n").at(-1) ?? "";
   if (ALONE.test(last) && proseLines(reply.trimEnd()).at(-1) === last) return "done";
@@ -16,13 +19,13 @@ export function claimIn(reply: string): Outcome["claim"] {
   return MARKER.test(reply) ? "unclear" : undefined;
 }
 
-/** A claim that would end the loop, as far as the check can tell. */
+/** Whether the round made a claim that would end the loop, as far as the check can tell. */
 export function claimHolds({ options, outcome, found }: State): boolean {
   const checks = !options.check || (found.passed === true && found.fate !== "back");
   return endsOnClaim(options) && outcome?.claim === "done" && checks;
 }
 
-/** The round's pass or claim would end the loop, doubts and the reviewer aside. */
+/** Whether the round's pass or claim would end the loop, doubts and the reviewer aside. */
 export function wouldEnd(state: State): boolean {
   const { options, found } = state;
   if (!options["until-done"] || !options.check) return claimHolds(state);

@@ -13,7 +13,10 @@ const TOTAL =
 const FAILED_SUBTEST = /^SUBFAILED\b/gm;
 const SAYS_NONE = /^[ \t=]*no (?:test|spec)s? (?:ran|(?:files )?found)/im;
 
-/** Those that passed or failed. Undefined where the text does not say: "0 failed" alone is no count. A part of an output may give less than 0. */
+/**
+ * The number of tests that passed or failed. Undefined where the text does not say: "0 failed" alone is no count. A
+ * part of an output may give less than 0.
+ */
 export function testsIn(text: string): number | undefined {
   const summaries = Array.from(text.matchAll(SUMMARY), ([, summary]) => summary).join("\n");
   const first = Array.from(summaries.matchAll(RAN), ([, count]) => Number(count));

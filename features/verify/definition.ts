@@ -25,13 +25,17 @@ const CONFIGURATION =
   /^\.?([\w-]+?)(?:\.config\.\w+|rc(?:\.\w+)?|(?<!git)ignore|(?:config)?\.(?:ini|toml|jsonc?|ya?ml|xml(?:\.dist)?))$|^\.(rspec)$/;
 const TEST_FOLDER = /(?:^|\/)(?:tests?|specs?|__tests__|__snapshots__|testdata)\//;
 const TEST_NAME = /(?:^|\/)tests?[_.-][^/]*$|[._-](?:test|spec)s?\.\w+$|[a-z]Tests?\.\w+$/;
-/** A list is ticked, and a cache or a log is written by the check itself. */
+/**
+ * These are no tests even in a folder of tests: a list gets ticked, and a cache or a log is written by the check
+ * itself.
+ */
 const NO_TEST = /\.(?:md|markdown|log|pyc)$/i;
 
-/** `files` are all of the project's. */
+/** Picks the files that define this check from `files`, which are all of the project's. */
 export function definingFiles(command: string, cwd: string, files: string[]): string[] {
   const { scripts, text } = traceCheck(command, cwd);
-  // "data" in data.json is the name of no tool. golangci-lint and its like leave a part of theirs out of their files.
+  // The tools that the check names. "data" in data.json is none. A tool such as golangci-lint has only part of its
+  // name in its files.
   const names = text.split(/[^\w.:-]+/).map((word) => word.replace(/\.(?:exe|cmd|bat|[cm]?js)$/, ""));
   const words = new Set(names.flatMap((word) => [word, word.replace(/-(?:lint|cli\d?)$/, "")]));
   const manifests = MANIFESTS.filter(([tools]) => [...words].some((word) => tools.test(word)));

@@ -6,10 +6,10 @@ import { listed } from "../util/text.ts";
 import { boxesIn, isWorkList, readList } from "./lists.ts";
 import { type Trial, untriedDoubt } from "./trial.ts";
 
-/** So many open boxes are named. */
+/** The most open boxes that the doubts name one by one. */
 const NAMED_BOXES = 20;
 
-/** `tests` is the count of a passing run. */
+/** The doubt about a passing run that counts fewer `tests` than there were at the start, or none at all. */
 export function countDoubts({ testsAtStart }: Pick<State, "testsAtStart">, tests: number | null): string[] {
   if (tests === 0) return ["The check's output counts no test."];
   if (tests === null || tests >= (testsAtStart ?? 0)) return [];
@@ -43,7 +43,10 @@ async function onlyTicked(loop: Loop, state: State): Promise<string[]> {
   return [`Boxes were ticked in ${listed(ticked)}, and no other file has changed.`];
 }
 
-/** Without a `trial`, a changed file that defines the check is a doubt. With one that has passed, its count of tests holds. */
+/**
+ * Collects all doubts. A `trial` is a run of the check with its original files. Without one, every changed file that
+ * defines the check is a doubt. If the trial has passed, its count of tests is the one that holds.
+ */
 export async function findDoubts(
   loop: Loop,
   state: State,
@@ -69,10 +72,10 @@ export async function findDoubts(
   };
 }
 
-/** The latest round has ended in a pass or a claim that left doubts. */
+/** Whether the latest round has ended in a pass or a claim that left doubts. */
 export const isChallenged = ({ notes }: State): boolean => notes.includes("doubts");
 
-/** For the ending and the result. Open boxes are a doubt only of a pass or a claim. */
+/** The doubts for the ending and the result. Open boxes count only after a pass or a claim. */
 export function remainingDoubts(state: State): string[] {
   const { tampered, check, standing, unchecked, tests } = state;
   if (state.met || isChallenged(state)) return state.doubts;

@@ -27,7 +27,7 @@ const UNIT = /^[ \u00a0]?(?:([kKMG])(?![\p{L}\d]) ?)?(\p{L}+)?(?:\/(\p{L}+))?/u;
 const NUMBER =
   /^([-+−]?)\s*((?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?)(?![.,'’_ ]?\d)/i;
 
-/** 1:02.5 and 1m2.5s. */
+/** Matches a time such as 1:02.5 or 1m2.5s. */
 const CLOCK_TIME = /^\d+(?::\d\d){1,2}(?:\.\d+)?/;
 const LONG_TIME = /^\d+(?: ?(?:min|[dhm])|s(?=\d))(?: ?[\d.]+ ?(?:ms|min|[hms])(?![a-z])){1,3}/;
 
@@ -103,7 +103,10 @@ export interface ScoreLine {
   plain: boolean;
 }
 
-/** The last plain line counts. Without one, it is the last line in which the name stands beside a figure. */
+/**
+ * Finds the line with the score: the last one like `NAME: 12` or, without one, the last in which the name stands
+ * beside a figure.
+ */
 export function findFigure(output: string, name?: string): ScoreLine | undefined {
   const word = (name ?? "score").replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&");
   const one = word.replace(/(?<=\w{3})ies$/, "y").replace(/(?<=\w{3})(e?)s$/, (_plural, e) => e && "e?");

@@ -21,7 +21,7 @@ function namedLists({ goal, options }: State, cwd: string): string[] {
   return [...new Set([expandPath(cwd, options.file ?? ""), ...markdownFiles(goal, [cwd])].filter(isFile))];
 }
 
-/** Those, and the project's files that they name. */
+/** The named lists, and the project's files that those name in turn. */
 export function specifications(state: State, cwd: string): Specification[] {
   const named = namedLists(state, cwd);
   const mentioned = named
@@ -67,13 +67,16 @@ function markdownIn(text: string): string[][] {
 
 /** A sign or a tick in brackets at the start of a text, and no link. */
 const BOX = /^[*_]{0,3}(\[(?:([xX✓✔✅]\ufe0f?)|[^\]\p{L}\p{N}\n]| {0,3})\](?![([]).*)/u;
-/** The lexer takes quadratic time over the boxes that it recognises, and recognises only some. So it is shown none. */
+/**
+ * Stands in for "[" while the text is lexed. The lexer takes quadratic time over the boxes that it recognises, and
+ * recognises only some, so it is shown none.
+ */
 const HIDDEN_BRACKET = "\ue000";
 const BULLET = /^\s*(?:[-*+]|\d+[.)])\s+/;
 const WORK_LIST_NAME = /(?<![a-z])(?:to.?do|plan(?:ning)?|task|backlog|prd|goal)(?:s|list)?(?![a-z])/;
 
 export interface Boxes {
-  open: string[]; // Their lines. Only a tick closes a box: one with another sign, such as `[/]`, is at most begun.
+  open: string[]; // The lines of the open boxes. Only a tick closes a box: one with another sign, such as `[/]`, is at most begun.
   ticked: number;
 }
 
@@ -97,7 +100,10 @@ function boxPlaces(tokens: Tui.Token[]): string[] {
   });
 }
 
-/** Nothing if the text is nested too deeply for the lexer. Inline markup is not lexed, which would take long. */
+/**
+ * Counts the boxes in a Markdown text. Returns nothing if it is nested too deeply for the lexer. Inline markup is not
+ * lexed, which would take long.
+ */
 export function boxesIn(text: string): Boxes | undefined {
   try {
     const markdown = new Tui.Marked();
@@ -116,7 +122,7 @@ export function boxesIn(text: string): Boxes | undefined {
   }
 }
 
-/** Boxes are work only in such a file. A README's roadmap and a standing checklist are none. */
+/** Whether a file's boxes are work that has to be done. A README's roadmap and a standing checklist are not. */
 export function isWorkList({ options, boxes }: State, cwd: string, name: string): boolean {
   const words = basename(name)
     .replace(/(?<=[a-z])(?=[A-Z])/g, " ")
@@ -127,7 +133,10 @@ export function isWorkList({ options, boxes }: State, cwd: string, name: string)
 
 type ListRecord = State["boxes"][string];
 
-/** The record of a list that has changed. A change of the user's moves its start along, so that only the model's differs. */
+/**
+ * The record of a list that has changed. A change of the user's is applied to the counts of the start too, so that
+ * only the model's changes differ from those.
+ */
 export function listRecord(
   known: ListRecord | undefined,
   content: string,

@@ -17,7 +17,7 @@ export class Originals {
     this.folder = `${privateFile(ctx)}-originals`;
   }
 
-  /** A file that cannot be kept is missing later, which leaves a doubt. */
+  /** Saves a copy of a file under its hash. If that fails, the copy is missing later, which leaves a doubt. */
   keep(file: string, content: string): void {
     if (!content || this.tried.has(content)) return;
     this.tried.add(content);

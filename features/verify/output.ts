@@ -4,11 +4,11 @@ import { clip, LINE } from "../../index.ts";
 import { testsIn } from "./counts.ts";
 import { findFigure, type ScoreLine } from "./figures.ts";
 
-/** Characters: those that the model is shown, those of a line that is searched, and those held in memory. */
+/** The most characters of an output that the model is shown, of a line that is searched, and of what is held in memory. */
 export const OUTPUT_CHARS = 4000;
 const LONGEST_LINE = 10_000;
 const HELD_CHARS = 50_000;
-/** Lines that the user is shown. */
+/** The most lines of an output that the user is shown. */
 export const SHOWN_LINES = 10;
 
 const COMPLAINT =
@@ -17,7 +17,10 @@ const COMPLAINT =
 const CRASH =
   /Segmentation fault|core dumped|Bus error|Illegal instruction|Traceback|\b(?:Aborted|Killed|[Ff]atal|FATAL|SIG(?:SEGV|ABRT|BUS|ILL|FPE|KILL))\b|Sanitizer|[Ss]tack overflow|[Oo]ut of memory/;
 const FAILURE = new RegExp(`${COMPLAINT.source}|${CRASH.source}`);
-/** Only where a runner puts its verdict: at the start of a line, or after the name of a test. */
+/**
+ * Matches a mark of success, but only where a test runner puts its verdict: at the start of a line, or after the name
+ * of a test.
+ */
 const SUCCESS = /^[\s[\-=#]{0,40}(?:[✓✔√]|(?:PASS(?:ED)?|ok)(?![\w'"]))|\.\.\. ok$|^\S+::\S+ PASSED\b/;
 
 /**

@@ -14,7 +14,10 @@ export function compare({ minimize, noise = "0" }: Options, score: number, other
   return Math.abs(gain) < least * (1 - 1e-9) ? 0 : Math.sign(gain);
 }
 
-/** A pass outranks a failure, whatever the scores. With no figure to beat, a tie is enough. */
+/**
+ * Whether a result is better than the best. A pass outranks a failure, whatever the scores. With no figure to beat, a
+ * tie is enough.
+ */
 function outranksBest(state: State, { passed, score }: CheckResult): boolean {
   const { best, green, options } = state;
   const attempts = keepsBest(options);
@@ -28,7 +31,10 @@ function asBest(state: State, { passed, score }: Static<typeof Reading>): Patch 
   return same ? {} : { best: { score, round: state.iteration }, green: passed };
 }
 
-/** A check counts for the round that has just ended, or measures the best, or only refreshes the verdict. */
+/**
+ * What a run of the check is for: the round that has just ended, measuring the best version, or only refreshing the
+ * verdict.
+ */
 export function purposeOf(state: State): "round" | "best" | "again" {
   const { options, remeasure, check, checked, open } = state;
   const attempts = keepsBest(options);
@@ -36,7 +42,10 @@ export function purposeOf(state: State): "round" | "best" | "again" {
   return remeasure || !check || !(attempts || checked || open) ? "best" : "again";
 }
 
-/** A round that changed no file can only have been lucky or unlucky. Under --watch, the world changes by itself. */
+/**
+ * Whether a round's score is ignored. One that changed no file can only have been lucky or unlucky, except under
+ * --watch, where the score changes by itself.
+ */
 function movesNoFigure({ options, found }: State): boolean {
   return found.files === 0 && (keepsBest(options) || !options.watch);
 }
@@ -62,7 +71,7 @@ export function afterCheck(state: State, result: CheckResult, at: number, ms: nu
     met: Boolean(options["until-done"]) && passed && !isOver(state.outcome),
   };
   if (purpose === "again" && last) {
-    // Under --watch the world changes by itself. Anywhere else, a re-check may be an accident.
+    // Under --watch a result can change by itself. Anywhere else, another result for the same files may be an accident.
     const moves = attempts && (options.watch ? passed !== state.green : !state.best && score !== undefined);
     const baseline = state.baseline ?? defined({ passed, score: attempts ? state.best?.score : score });
     const refreshed = { check: { ...last, passed, status }, checked: { at, ms, again: true } };
@@ -144,7 +153,7 @@ export function worseOf(options: Options, first: CheckResult, second: CheckResul
   return compare({ minimize: options.minimize }, second.score, first.score) < 0 ? second : first;
 }
 
-/** Only now, with its files in place, does a round set the best or meet the goal. */
+/** Lets a judged round set the best or meet the goal. That waits until now, when its files are known to be in place. */
 export function judgeResults(before: State, { row }: State, { gained, undone, satisfied }: Progress): Patch {
   const { found, checked } = before;
   const { passed, timedOut: late, score, reviewCost = 0 } = found;

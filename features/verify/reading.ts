@@ -22,7 +22,10 @@ const BROKEN_CHECK: Record<string, string> = {
   "exit 127": "a command in it was not found",
 };
 
-/** One reading. Where `pipefail` may have decided it unseen, the command is also run without. */
+/**
+ * Runs the check once. Where `pipefail` may have decided the result without showing it, the command is also run
+ * without.
+ */
 export async function runCheck(
   host: Host,
   state: State,

@@ -35,7 +35,7 @@ const LONGEST_EVIDENCE = 60_000;
 const REVIEWER_ROLE = `You review another model's work towards a goal. Trust the evidence, not the worker's word.
 Answer with one line: only the word PASS if the goal is met, or else FAIL: followed by the most likely cause and what to do next.`;
 
-/** A red check's cause is of no use without a next round. */
+/** Whether to ask the reviewer. It is not asked for the cause of a failed check if there will be no next round. */
 export function needsReview(state: State, { ending }: Moment): boolean {
   const { options, found } = state;
   if (!options.review || found.verdict !== undefined || (ending && ending !== "paused")) return false;
@@ -62,9 +62,9 @@ function reviewRequest(state: State, report: string, evidence: string[], room: n
   return joinTruthy("\n\n", parts[0], ...shown, ...parts.slice(1));
 }
 
-/** Owns the reviewer's requests. */
+/** Makes the requests to the reviewer. */
 export class Reviewer extends LoopPart {
-  /** Those of the worker's latest request. Pi lets other extensions add theirs to no other. */
+  /** The headers of the worker's latest request. Pi lets other extensions add theirs only to the worker's. */
   headers: Ai.ProviderHeaders = {};
   async review(state: State, evidence: () => Promise<string[]>, signal: AbortSignal): Promise<Patch> {
     const [verdict, cost] = await evidence()

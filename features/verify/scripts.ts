@@ -17,7 +17,7 @@ const BEFORE_PROGRAM = /^(?:[!{]|if|then|elif|else|while|until|do|time|exec|env|
 const WORD_OR_SEPARATOR = /#.*|(?:"[^"\n]*"|'[^'\n]*'|[^\s"';&|()<>`])+|[\n;&|()`]/g;
 
 export interface Script {
-  path: string; // From the loop's folder.
+  path: string; // The script's path, from the loop's folder.
   text: string;
   forShell: boolean;
 }
@@ -71,7 +71,10 @@ class ScriptSearch {
     return [...this.found.values()].slice(known);
   }
 
-  /** A variable at the start of a word, as in `$PWD/check.sh`, is taken for one of the folders. */
+  /**
+   * Finds the files that a word may name. A variable at its start, as in `$PWD/check.sh`, is taken for one of the
+   * folders.
+   */
   private locate(word: string, folders: Set<string>, wanted: (path: string) => unknown): string | undefined {
     for (const folder of folders) {
       if (this.lookups++ >= MOST_LOOKUPS) return undefined;
@@ -81,7 +84,7 @@ class ScriptSearch {
     return undefined;
   }
 
-  /** Says whether the file is a script. One that a shell is told to read is, whatever its name. */
+  /** Adds a file if it is a script, and returns whether it is. One that a shell is told to read is, whatever its name. */
   private add(path: string, isReadByShell: boolean): boolean {
     if (this.found.has(path)) return true;
     const text = peek(path, "start", LONGEST_FILE).toString();

@@ -59,7 +59,10 @@ class Branch {
     this.ref = `refs/heads/${name}`;
   }
 
-  /** `roundsHead` is where the last round left HEAD. Gives what the user is told, and warned of. */
+  /**
+   * Writes the branch, and returns the report and the warnings for the user. `roundsHead` is where the last round left
+   * HEAD.
+   */
   async make(roundsHead: string): Promise<{ text: string; warning?: MaybeText }> {
     const {
       repository,
@@ -67,7 +70,7 @@ class Branch {
       history: { base },
     } = this;
     const [old, reached] = await this.admit();
-    // Once the user has taken the branch's work and gone on, so does the branch.
+    // If the user has merged the branch and gone on from there, the branch goes on from their HEAD too.
     const start = old && !(await repository.descends(base, old)) ? old : base;
     const whole = await outline(repository, this.history, base);
     const { commits } = old ? await outline(repository, this.history, start, reached) : whole;
@@ -99,7 +102,10 @@ class Branch {
     return { text, warning };
   }
 
-  /** The commit that the branch is at, if it exists, and the place in the chain that it has reached. */
+  /**
+   * Refuses a branch that must not be changed. Otherwise returns the commit that it is at, if it exists, and the
+   * checkpoint that it has reached.
+   */
   private async admit(): Promise<[old: string, reached?: number]> {
     const { repository, name, ref } = this;
     const valid = await repository.line(["check-ref-format", "--branch", name]).catch(() => "");
@@ -117,10 +123,10 @@ class Branch {
     return [old, this.history.commits.indexOf(source)];
   }
 
-  /** One process writes all commits. It signs none, and moves a branch only forwards. */
+  /** Writes all commits with one git process. That signs none, and moves a branch only forwards. */
   private async write(start: string, commits: ChainRound[]): Promise<void> {
     const { repository } = this;
-    // Each is whom `git commit` would name. Where that would fail, it is the loop.
+    // The author and the committer are those that `git commit` would name. If git knows none, it is the loop.
     const who = (role: string): Promise<string> => {
       const asking = ["var", `GIT_${role}_IDENT`];
       return repository.line(asking).catch(() => repository.line(asking, { env: LOOP_IDENTITY }));
@@ -144,8 +150,9 @@ class Branch {
   }
 
   /**
-   * Git refuses a merge while the files hold the same work uncommitted. The commands have the whole ref, which no tag
-   * or file can stand for, and the options that a setting could turn round.
+   * The command that brings the branch's work into the user's branch. Git refuses a merge while the files hold the
+   * same work uncommitted, so that case gets a reset. A command names the full ref, which no tag or file can be
+   * mistaken for, and every option that a git setting could change.
    */
   private async howToTake(): Promise<MaybeText> {
     const { repository, ref } = this;

@@ -15,10 +15,10 @@ import {
 import { lstatOf } from "../ignored.ts";
 import { makeBelow, Repository } from "../repository.ts";
 
-/** What a version of a path becomes, where the index has the one that is `held`. */
+/** Returns the entry that `git add` would store for a version of a path. `held` is the version that the index has. */
 type Clean = (path: string, entry?: Entry, held?: Entry) => Promise<Entry | undefined>;
 
-/** Git is asked only about the versions that it may change. */
+/** Prepares a `Clean` for these changes. Git is asked only about the files that a filter or a conversion may change. */
 export async function cleaner(repository: Repository, changes: Change[], start: Entries): Promise<Clean> {
   const paths = [...new Set(changes.map(({ path }) => path))];
   const all = [...changes.flatMap(({ from, to }) => [from, to]), ...paths.map((path) => start.get(path))];
@@ -59,7 +59,10 @@ async function filteredAmong(repository: Repository, paths: string[]): Promise<S
   return new Set(rows.flatMap(([, path = "", value]) => (value === "unspecified" ? [] : path)));
 }
 
-/** `hash-object` reads no index, so the file is really added: in a scratch tree that has the same attributes. */
+/**
+ * The blob that `git add` makes of a file. `hash-object` would not look at the index, so the file is really added, in
+ * a scratch tree that has the same attributes.
+ */
 function addOver(repository: Repository, path: string, { id }: Entry, held: Entry): Promise<string> {
   return repository.withScratch(async (scratch) => {
     const [tree, index] = [join(scratch, "tree"), join(scratch, "index")];

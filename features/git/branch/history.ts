@@ -1,4 +1,4 @@
-// Reads the rounds that were kept from the chain.
+// Reads the rounds that were kept from the chain, which is the series of the loop's commits under refs/pi-loop.
 import { type Role, ROLE_TRAILER } from "../chain.ts";
 import { type Change, fieldsOf, fileMode } from "../entries.ts";
 import { headOfOlderChain, roleOfOlderCommit } from "../older.ts";
@@ -8,7 +8,7 @@ import { Repository } from "../repository.ts";
 export interface ChainRound {
   at: number;
   commit: string;
-  before: string; // The commit with the files as it began.
+  before: string; // The commit with the files as the round began.
   title: string;
   facts: string[];
   report: string;
@@ -20,7 +20,7 @@ export interface History {
   rounds: ChainRound[];
   last: string; // The commit with the files as the loop left them.
   base: string; // Where the user last put HEAD.
-  baseAt: number; // When in the chain that was.
+  baseAt: number; // The place in the chain at which the user did so.
 }
 
 export async function readChain(repository: Repository, ref: string): Promise<History> {

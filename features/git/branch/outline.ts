@@ -19,7 +19,10 @@ interface Outline {
 /** A round's change of a path, and what the path held when a round next changed it, or at the end. */
 type Edit = Change & { round: ChainRound; later?: Entry };
 
-/** Each path that a round has changed ends as it is in the last snapshot, whatever happened in between. */
+/**
+ * Plans the commits. Each path that a round has changed ends as it is in the last snapshot, whatever happened in
+ * between.
+ */
 export async function outline(
   repository: Repository,
   history: History,
@@ -68,7 +71,10 @@ export async function outline(
   return { commits, mixed: [...mixed], ignored };
 }
 
-/** A path's edits count from the last time that the user made it what is `held`, by discarding or committing them. */
+/**
+ * The edits that belong on the branch: those since the user last made the path equal to `held`, by discarding or
+ * committing them.
+ */
 async function editsInForce(
   edits: Edit[],
   isHeld: (entry?: Entry) => Promise<boolean>,

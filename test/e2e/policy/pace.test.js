@@ -13,7 +13,7 @@ import {
   startPi,
 } from "../../harness/scenario.js";
 
-sideBySide("the brake", () => {
+sideBySide("the slowdown", () => {
   scenario(
     "a blocked model is slowed and the user is called once; a message ends the wait",
     {

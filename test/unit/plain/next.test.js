@@ -23,7 +23,7 @@ test("idle rounds of each kind are braked from the third, up to 240 s", () => {
   }
 });
 
-test("something new or the user ends the brake", () => {
+test("something new or the user ends the slowdown", () => {
   const braked = after(plain, Array(5).fill({ tools: 0 })).at(-1);
   assert.deepEqual(waits([braked, ...after(braked, [{}, { tools: 0 }])]), [8, 0, 0]);
   assert.equal(stepOf(woken(braked, 1500), { now: 1500 }), "send");

@@ -29,7 +29,7 @@ function scoring(options, ...list) {
 
 const last = ended(ready({ "until-done": true, review: "r", max: 1, "max-time": 10 }));
 table(
-  "the last round is checked and not reviewed, unless the ending is hurried",
+  "the last round is checked and not reviewed, unless the ending skips slow work",
   ([state, more]) => stepOf(state, more),
   [
     [[last], "check"],
@@ -80,7 +80,7 @@ test("a new goal keeps the best, and another check drops it", () => {
   );
 });
 
-test("a better score ends the brake and renews the patience", () => {
+test("a better score ends the slowdown and renews the patience", () => {
   const idle = { ...ready({ patience: 3 }, checked(false, 1)), idle: 5, flat: 2 };
   const [better, same] = [2, 1].map((score) =>
     judgedRound(measured(ended(idle, { tools: 0 }), checked(false, score)), 0),
