@@ -213,5 +213,5 @@ export function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined 
   }
 }
 
-export const inodeOf = (path: fs.PathLike): number | undefined =>
+const inodeOf = (path: fs.PathLike): number | undefined =>
   (lstatOf(path) as Partial<fs.Stats> | undefined)?.ino;

@@ -27,7 +27,6 @@ export class RoundFiles {
   protected readonly repository: Repository;
   protected readonly chain: Chain;
   protected readonly round: string;
-  protected readonly conflicts = new Set<string>();
 
   constructor(loop: Loop, state: State, snapshots: Snapshots) {
     this.loop = loop;

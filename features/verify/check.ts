@@ -82,7 +82,7 @@ function needsConfirming(state: State, result: CheckResult): boolean {
 }
 
 /** Of two readings that agree within --noise, the worse counts. If they do not, the middle one of three does. */
-export async function confirmedScore(
+async function confirmedScore(
   { options }: Pick<State, "options">,
   first: CheckResult,
   readAgain: () => Promise<CheckResult>,
