@@ -1,4 +1,5 @@
 // Plays the story of test/harness/story.js in Pi's terminal UI, or in print mode without a terminal.
+// Arguments are passed on to Pi.
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { createSandbox, PI } from "../test/harness/sandbox.js";
@@ -22,7 +23,7 @@ const box = await createSandbox(atReadingPace, { files: FILES, extensions: { "ba
 commitAll(box);
 console.error(`${NOTICE}\n\n${COMMAND}\n`);
 
-const pi = spawn(PI, [...(interactive ? [] : ["-p"]), ...box.load, COMMAND], {
+const pi = spawn(PI, [...(interactive ? [] : ["-p"]), ...box.load, ...process.argv.slice(2), COMMAND], {
   cwd: box.project,
   env: { ...box.env, TERM: process.env.TERM, COLORTERM: process.env.COLORTERM },
   stdio: [interactive ? "inherit" : "ignore", "inherit", "inherit"],

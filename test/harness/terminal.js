@@ -5,7 +5,10 @@ import { promisify } from "node:util";
 import { PI } from "./sandbox.js";
 import { heavy, sleep, START, until } from "./wait.js";
 
-export function startTerminal(box, { command = [PI, ...box.load], ready = /worker/, rows = 50 } = {}) {
+export function startTerminal(
+  box,
+  { command = [PI, ...box.load], ready = /worker/, rows = 50, columns = 80 } = {},
+) {
   const tmux = async (...args) => {
     const all = ["-u", "-f", "/dev/null", "-S", join(box.root, "tmux"), ...args];
     return (await promisify(execFile)("tmux", all, { env: box.env, cwd: box.project })).stdout;
@@ -13,6 +16,8 @@ export function startTerminal(box, { command = [PI, ...box.load], ready = /worke
   const screen = () => tmux("capture-pane", "-p");
   const terminal = {
     screen,
+    /** The screen with the escape sequences for its colours. */
+    coloured: () => tmux("capture-pane", "-p", "-e"),
     close: () =>
       tmux("kill-server").then(
         () => sleep(300),
@@ -36,7 +41,7 @@ export function startTerminal(box, { command = [PI, ...box.load], ready = /worke
   };
   box.cleanups.push(terminal.close);
   return heavy(async () => {
-    await tmux("new-session", "-d", "-x", "80", "-y", String(rows), ...command);
+    await tmux("new-session", "-d", "-x", String(columns), "-y", String(rows), ...command);
     await terminal.shows(ready, START);
     await sleep(300);
     return terminal;
