@@ -1,3 +1,5 @@
+import { statSync } from "node:fs";
+import { join } from "node:path";
 import {
   assert,
   bash,
@@ -171,4 +173,18 @@ sideBySide("--keep-best", () => {
     git("restore", /best version: git restore (\S+)/.exec(ending)[1], ":/ms");
     assert.equal(box.peek("ms"), "50\n");
   });
+});
+
+sideBySide("a take-back", () => {
+  scenario(
+    "gives a file its old mode with its old bytes",
+    { files: { ...files, "run.sh": "#!/bin/sh\n" }, script: doing("echo 200 >ms; chmod 600 ms; rm run.sh") },
+    async (box) => {
+      commitAll(box);
+      const modes = () => ["ms", "run.sh"].map((name) => statSync(join(box.project, name)).mode);
+      const before = modes();
+      await print(box, `${FASTER} --max 1`);
+      assert.deepEqual([fates(box), box.peek("ms"), modes()], [["back"], "100\n", before]);
+    },
+  );
 });
