@@ -46,7 +46,7 @@ import { dueTask, heldUp, hookTasks, type Task, Tasks } from "./runtime/tasks.ts
 import { hasSmallWindow, hookWindow } from "./runtime/window.ts";
 import { BORROWED_MODEL_TASKS, giveBackIfOff } from "./unstick/borrowed-model.ts";
 import { UNSTICK_TASKS } from "./unstick/escalation.ts";
-import { hookUnstick, withoutToollessReplies } from "./unstick/requests.ts";
+import { hookRepeatedCalls, hookUnstick, withoutToollessReplies } from "./unstick/requests.ts";
 import { service } from "./util/service.ts";
 import { CheckFiles, hookCheckFiles } from "./verify/check-files.ts";
 import { sweepCopies } from "./verify/project-copy.ts";
@@ -126,10 +126,11 @@ function factsOf(loop: Loop): Partial<Facts> {
 /** Pi calls handlers in this order, after those of the plain loop. */
 const HOOKS = [
   hookAddress,
-  hookUnstick, // This goes before all hooks that read a reply, since it may mark one as aborted.
+  hookUnstick, // Before all hooks that read a reply, since it may mark one as aborted.
   hookHeadless, // Before hookHangs, which turns an aborted reply into an error.
   hookWindow, // Before hookHangs, which waits for a summary that has not been cancelled.
   hookHangs,
+  hookRepeatedCalls, // After hookHangs, which counts the call.
   hookCost,
   hookCacheWarming,
   hookMessages,

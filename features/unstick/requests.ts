@@ -88,20 +88,26 @@ export function requestsAfterError({ failure, toolless, unforced, options }: Sta
   return rejected && unsticks(options) ? { penaltyUntil: 0, unforced: unforced || toolless > 0 } : {};
 }
 
+const isWatched = ({ driver, store }: Loop): boolean =>
+  driver.mode.is === "round" && unsticks(store.state.options);
+
 export function hookUnstick(loop: Loop): void {
-  const { pi, driver, store } = loop;
-  const watched = (): boolean => driver.mode.is === "round" && unsticks(store.state.options);
+  const { pi, driver } = loop;
 
   pi.on("before_provider_request", ({ payload }) => unstickingPayload(loop, payload as Payload));
   pi.on("message_update", ({ assistantMessageEvent: event }) => {
-    if (watched() && service(loop, Repetition).isDegenerate(event)) driver.cut("degenerate");
+    if (isWatched(loop) && service(loop, Repetition).isDegenerate(event)) driver.cut("degenerate");
   });
   // A short stream can end before the abort reaches it. Only an aborted reply stays out of later requests.
   pi.on("message_end", ({ message }) => {
     const isDiscarded = message.role === "assistant" && loop.tracker.run.cut === "degenerate";
     return isDiscarded ? { message: { ...message, stopReason: "aborted" as const } } : undefined;
   });
+}
+
+export function hookRepeatedCalls(loop: Loop): void {
+  const { pi, driver } = loop;
   pi.on("tool_execution_end", async ({ parentToolCallId }) => {
-    if (watched() && !parentToolCallId && (await repeatsCall(loop))) driver.cut("repeating");
+    if (isWatched(loop) && !parentToolCallId && (await repeatsCall(loop))) driver.cut("repeating");
   });
 }

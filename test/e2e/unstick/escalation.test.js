@@ -100,7 +100,7 @@ sideBySide("getting unstuck", () => {
       const pi = await sharedPi(box);
       await pi.type("/loop Work --unstick");
       const next = await box.round(2);
-      assert.equal(box.requests.indexOf(next), 24 + 10, box.requests.map(({ last }) => last).join("\n"));
+      assert.equal(box.requests.indexOf(next), 24 + 10);
       assert.match(next.instruction, /same call with the same result[^]*different approach/);
     },
   );
