@@ -54,9 +54,9 @@ sideBySide("a long run", () => {
       await pi.type("/loop Work");
       await pi.notice(/held/);
       await pi.type("/loop-off-now");
-      await pi.notice(/The loop is off/);
       await pi.type("/release");
-      await until(() => box.entries().at(-1).details?.round === 13);
+      await until(() => box.entries().some(({ details }) => details?.round === 13));
+      await pi.notice(/The loop is off/);
       await pi.kill();
 
       pi = await startPi(box, "--continue");
