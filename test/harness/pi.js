@@ -13,10 +13,10 @@ const SHORT_LIVED = [
   "--min-semi-space-size=16",
 ];
 
-export function launch(box, args, { command = PI, cwd = box.project } = {}) {
+export function launch(box, args, { command = PI, cwd = box.project, detached } = {}) {
   const flags = process.env.NODE_TEST_CONTEXT ? SHORT_LIVED : [];
   const [program, ...rest] = command === PI ? [process.execPath, ...flags, PI, ...args] : [command, ...args];
-  const child = spawn(program, rest, { cwd, env: box.env, windowsHide: true });
+  const child = spawn(program, rest, { cwd, env: box.env, detached, windowsHide: true });
   const run = { child, pid: child.pid, stderr: "", exited: false };
   child.stderr.setEncoding("utf8").on("data", (text) => (run.stderr += text));
   child.stdout.setEncoding("utf8");

@@ -1,4 +1,4 @@
-// The loop on Windows, with no console, no git and no bash. `npm run test:windows` runs this under Wine.
+// The loop on Windows, with no git and no bash. `npm run test:windows` runs this under Wine.
 import { appendFileSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { before, describe } from "node:test";
@@ -113,8 +113,8 @@ void describe("on Windows", () => {
     [2, "/loop Work --max nonsense", steps(), /--max/],
     [3, "/loop Work --until-done --max 1", writing(1), /the --max limit was reached/],
   ]) {
-    scenario(`print mode exits with ${code} after ${command}`, { script }, async (box) => {
-      const result = await print(box, command);
+    scenario(`print mode with no console exits with ${code} after ${command}`, { script }, async (box) => {
+      const result = await finished(startCommand(box, ["-p", ...box.load, command], { detached: true }));
       assert.match(result.stderr, says);
       assert.equal(result.code, code);
     });
