@@ -83,7 +83,7 @@ const PARTS = {
       late <= 10 * early,
     );
     const bytes = result.loop.instruction - GOAL.length;
-    row("Instruction without notes", "", `${bytes} B + the goal`, "< 560 B", bytes < 560);
+    row("Instruction without hints", "", `${bytes} B + the goal`, "< 560 B", bytes < 560);
     const { floor, loop } = await resume(session);
     const shown = `1,500 + ${number(loop - 1500)} ms (${number((loop - 1500) / floor, 2)}×)`;
     row(
