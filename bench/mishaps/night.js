@@ -14,11 +14,9 @@ const PRICE = { input: 0, output: 1000, cacheRead: 0, cacheWrite: 0 };
 export function uncachedTokens(requests) {
   const cached = new Set();
   let characters = 0;
-  for (const { body, failed } of requests) {
+  for (const { body } of requests.filter(({ failed }) => !failed)) {
     let prefix = "";
-    for (const part of failed
-      ? []
-      : [body.tools ?? [], ...body.messages].map((each) => JSON.stringify(each))) {
+    for (const part of [body.tools ?? [], ...body.messages].map((each) => JSON.stringify(each))) {
       prefix += part;
       if (!cached.has(prefix)) characters += part.length;
       cached.add(prefix);

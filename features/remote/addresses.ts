@@ -20,7 +20,7 @@ import {
 } from "../../index.ts";
 import { hasGuards } from "../options/table.ts";
 import { isPaused } from "../rounds/state.ts";
-import { isInside, isSamePath, outerTreeOf, readJson } from "../util/files.ts";
+import { isInside, isSamePath, outerTreeOf, readJson, trueName } from "../util/files.ts";
 import { service } from "../util/service.ts";
 
 export type Standing = NonNullable<Address["stands"]>;
@@ -81,7 +81,8 @@ function projectLoops({ cwd }: Pi.ExtensionContext, session?: string): Address[]
   const near = readAddresses(session).filter(
     (address) => isInProject(cwd, address) && (isRunning(address) || isFile(address.file)),
   );
-  return near.filter(({ file }, i) => near.findIndex((other) => isSamePath(other.file, file)) === i);
+  const files = near.map(({ file }) => trueName(file));
+  return near.filter((_address, i) => files.indexOf(files[i] ?? "") === i);
 }
 
 /** The project's loops in sessions other than this one. */
