@@ -253,7 +253,7 @@ export interface Features {
 
   // What is said
   hints: HintRows;
-  instruction?(state: State, window?: number): InstructionParts;
+  instruction(state: State, window?: number): InstructionParts;
   /** Changes the messages that the model sees. For the cache to hold, a message must always be changed alike. */
   shape?: (messages: Message[], log: Log, on: boolean) => Message[];
   status(loop: Loop, doing?: string): string | undefined;
@@ -514,6 +514,7 @@ function readOutcome(round: Round, cut?: Cut): Outcome {
 export interface Background {
   log: Log;
   cut?: Cut;
+  now?: number;
   /** Reads the session's last rounds. */
   rounds: (count: number) => Round[];
 }
@@ -706,7 +707,10 @@ export function afterRun(background: Background, seen: Evidence, features: Featu
   const hopping = failure?.kind === "overflow" && round.answered && round.overflows >= CURES.inARound;
   const ownCut = seen.cut === "error" || seen.cut === "stopped" ? undefined : seen.cut;
   const cut = ownCut ?? (hopping ? "overflowing" : undefined);
-  const outcome = defined({ ...readOutcome(round, cut), ...features.read?.(round, { ...background, cut }) });
+  const outcome = defined({
+    ...readOutcome(round, cut),
+    ...features.read?.(round, { ...background, cut, now: seen.now }),
+  });
   if (isOver(outcome)) return { ...state, outcome };
   const notes = state.notes.filter((hint) => !features.hints[hint]?.once);
   return withHint({ ...state, outcome, notes }, retryHint(outcome, failure, round.answered));
@@ -781,16 +785,18 @@ export const DEFAULT_GOAL =
 export const LONGEST_GOAL = 100_000;
 const SHORT_GOAL = 600;
 const GOAL_ABOVE = "(unchanged: see its full text above)";
-const RULES = `1. Start the most valuable next step now. Never ask permission, restate the plan or end on a question; if unsure, assume and say so.
-2. Produce something real: an edit, a command, a verified result. Text alone is no round.
-3. Verify your work; report results briefly.`;
+export const WORK_RULES = [
+  "Start the most valuable next step now. Never ask permission, restate the plan or end on a question; if unsure, assume and say so.",
+  "Produce something real: an edit, a command, a verified result.",
+  "Verify your work; report results briefly.",
+];
 /** This follows the rules, because a small model that reads rules last answers them in words. */
-const CALL_TO_ACT = "Use your tools.";
+export const CALL_TO_ACT = "Use your tools.";
 
-export function endlessRules(until = "the user's stop commands end"): string {
-  return `4. Goal met? Find the next most valuable improvement.
-5. Only ${until} this loop. Never wrap up or ask to go on.`;
-}
+export const endlessRules = (until = "the user's stop commands end"): string[] => [
+  "Keep within the goal. If nothing worthwhile is left, say so, with no call for show.",
+  `Only ${until} this loop. Never ask to go on.`,
+];
 
 /** All that is known of a round that is over. */
 export interface RoundResult extends Outcome {}
@@ -805,7 +811,7 @@ export type HintRows = Partial<Record<Hint, HintRow>>;
 
 export const PLAIN_HINTS = {
   overflowing: {
-    says: "Your context is small, and overflowed again and again. Read and print only a few lines at a time.",
+    says: "Your context overflowed again and again. Read and print only a few lines at a time.",
     when: ({ cut }) => cut === "overflowing",
   },
   tooLong: {
@@ -813,7 +819,7 @@ export const PLAIN_HINTS = {
     when: ({ tooLong }) => tooLong,
   },
   toolless: {
-    says: "⚠ The last round made no tool call, so nothing in its reply was saved or run. Start this reply with a tool call.",
+    says: "⚠ The last round made no tool call, so nothing in its reply was saved or run. If work is left, start with a tool call.",
     when: ({ cut, tools, tooLong }) => !cut && tools === 0 && !tooLong,
   },
   failed: {
@@ -821,37 +827,43 @@ export const PLAIN_HINTS = {
     when: ({ cut, allFailed, tooLong }) => !cut && allFailed && !tooLong,
   },
   compacted: {
-    says: "The context overflowed and was compacted. Pick up without redoing finished work.",
+    says: "The context was compacted. Pick up without redoing finished work.",
     when: ({ compacted }) => compacted,
   },
   error: { says: "The last attempt ended in an error on the way to you. Pick up where you stopped." },
   interrupted: { says: "You were interrupted. Pick up where you stopped." },
 } satisfies Record<string, HintRow>;
 
-/** `report` stands before the rules, `rules` in place of the last two, and `advice` after them. */
-export interface InstructionParts {
-  report?: MaybeText;
-  rules?: MaybeText;
-  advice?: MaybeText;
+export function hintText({ says }: HintRow, state: State, window?: number): MaybeText {
+  return typeof says === "function" ? says(state, window) : says;
 }
 
 /**
- * The text that starts a round. The rules follow the reports, because a small model that reads a report last only
- * talks about it. Hints come last, so that a retry which adds one still begins like the first try.
+ * What an instruction has below the goal, in this order. The rules follow the report, because a small model that reads
+ * a report last only talks about it. Hints come last, so that a retry which adds one still begins like the first try.
  */
+export interface InstructionParts {
+  report?: MaybeText;
+  rules: string[];
+  advice: MaybeText;
+  hints: MaybeText[];
+}
+
+function plainInstruction(state: State): InstructionParts {
+  const rows: HintRows = PLAIN_HINTS;
+  const hints = state.notes.flatMap((hint) => rows[hint] ?? []).map((row) => hintText(row, state));
+  return { rules: [...WORK_RULES, ...endlessRules()], advice: CALL_TO_ACT, hints };
+}
+
+/** The text that starts a round. */
 export function instruction(state: State, features: Features, window?: number): string {
-  const { report, rules = endlessRules(), advice } = features.instruction?.(state, window) ?? {};
-  const hints = state.notes.map((hint) => {
-    const says = features.hints[hint]?.says;
-    return typeof says === "function" ? says(state, window) : says;
-  });
+  const { report, rules, advice, hints } = features.instruction(state, window);
   return joinTruthy(
     "\n\n",
     `Loop round ${state.iteration}. Goal:\n${state.goal.length > SHORT_GOAL ? GOAL_ABOVE : state.goal}`,
     report,
-    joinTruthy("\n", RULES, rules),
+    rules.map((rule, i) => `${i + 1}. ${rule}`).join("\n"),
     advice,
-    CALL_TO_ACT,
     ...hints,
   );
 }
@@ -1182,7 +1194,8 @@ export function foldAll(entries: Pi.SessionEntry[], features: Features): Log {
 
 /** A path without links, and in the case that the disk has. One that does not exist stays as it is. */
 export const realPath = (path: string): string => attempt(() => fs.realpathSync.native(path)) ?? path;
-export const statOf = (path: string): fs.Stats | undefined => attempt(() => fs.statSync(path));
+export const statOf = (path: string): fs.Stats | undefined =>
+  attempt(() => fs.statSync(path, { throwIfNoEntry: false }));
 
 export const isFile = (path: string): boolean => statOf(path)?.isFile() ?? false;
 
@@ -1572,6 +1585,7 @@ interface Run {
   cut?: Cut;
   reachedBoundary?: boolean;
   silent?: boolean; // The latest reply made no tool call.
+  refreshing?: boolean; // Pi has begun to refresh the cache in this turn, so a response may not be to the turn's request.
   status?: number; // The HTTP status of the latest response, if that was an error.
   retryAt?: number; // When the provider asked to be tried again.
 }
@@ -1594,7 +1608,13 @@ class RunTracker extends LoopPart {
   }
 
   beginTurn(): void {
-    Object.assign(this.run, { working: true, status: undefined, retryAt: 0, silent: false });
+    Object.assign(this.run, {
+      working: true,
+      status: undefined,
+      retryAt: 0,
+      silent: false,
+      refreshing: false,
+    });
   }
 
   reachBoundary(): void {
@@ -1611,6 +1631,7 @@ class RunTracker extends LoopPart {
   }
 
   responded({ status, headers }: Pi.AfterProviderResponseEvent): void {
+    if (this.run.refreshing) return;
     const now = Date.now();
     const wait = Number(headers["retry-after-ms"]) || readRetryAfter(headers["retry-after"], now) * 1000;
     this.run.status = status < 400 ? undefined : status;
@@ -1675,13 +1696,19 @@ function settle({ ctx, store, tracker, features, events }: Loop): void {
   if (failure && failure !== before.failure) events.emit("failed", failure);
 }
 
-async function compact({ ctx }: Loop, signal: AbortSignal): Promise<Update> {
+/** Has Pi compact the context, and gives its complaint if it has not. */
+export async function compactByPi({ ctx }: Host, signal: AbortSignal): Promise<string | undefined> {
   const abort = (): void => ctx.abort();
   signal.addEventListener("abort", abort);
   const complaint = await new Promise<string | undefined>((done) => {
     ctx.compact({ onComplete: () => done(undefined), onError: (error) => done(error.message) });
   });
   signal.removeEventListener("abort", abort);
+  return complaint;
+}
+
+async function compact(loop: Loop, signal: AbortSignal): Promise<Update> {
+  const complaint = await compactByPi(loop, signal);
   return (state) =>
     afterCompaction(state, complaint === "Already compacted" ? undefined : complaint, Date.now());
 }
@@ -2182,7 +2209,7 @@ export const FILLER =
   "(?:[ ,]+(?:right|now|it|this|that|the|loop|looping|please|all|everything|immediately))*";
 /** "Finish it" is a goal, so "finish" is a verb only when it stands alone. */
 const VERBS: [Verb, string][] = [
-  ["status", "status|stats"],
+  ["status", "(?:status|stats)(?: all)?"],
   ["help", "help(?: all)?"],
   ["off-now", `(?:${STOP_WORDS}|off now|shut ?down)${FILLER}`],
   ["off", `finish|soft-stop|(?:turn (?:it |the loop )?)?off${FILLER}`],
@@ -2358,7 +2385,7 @@ function hookContext({ pi, store, driver, features }: Loop): void {
 }
 
 /** Keeps Pi's warming of the prompt cache alive where it helps, and ends it for requests that nothing will continue. */
-function hookCache({ pi, store, driver, features }: Loop): void {
+function hookCache({ pi, store, driver, tracker, features }: Loop): void {
   // A handler for the boundary makes Pi rebuild its messages, which ends the warming. So there is one only when needed.
   let unsubscribe: (() => void) | undefined;
   pi.on("agent_end", () => {
@@ -2368,9 +2395,10 @@ function hookCache({ pi, store, driver, features }: Loop): void {
   });
   let wasLoopsRequest = false;
   pi.on("turn_start", () => void (wasLoopsRequest = driver.on));
-  pi.on("cache_warming_decision", () =>
-    wasLoopsRequest && (!driver.on || store.state.failure) ? { action: "stop" } : undefined,
-  );
+  pi.on("cache_warming_decision", () => {
+    tracker.run.refreshing = true;
+    return wasLoopsRequest && (!driver.on || store.state.failure) ? { action: "stop" } : undefined;
+  });
 }
 
 function hookRuns(loop: Loop): void {
@@ -2463,6 +2491,7 @@ function plainFeatures(): Features {
     opened: (state) => opened(state, format),
     judged: (state, now) => judged(state, format, now),
     hints: PLAIN_HINTS,
+    instruction: plainInstruction,
     status: ({ driver, store, tracker }, doing) =>
       driver.on ? statusLine(store.state, tracker.tools, doing) : undefined,
     banner: ({ store }, how) =>

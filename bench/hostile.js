@@ -10,7 +10,7 @@ import {
   runDetector,
 } from "../features/unstick/detectors.ts";
 import { claimIn } from "../features/verify/claims.ts";
-import { testsIn } from "../features/verify/counts.ts";
+import { TestCounter } from "../features/verify/counts.ts";
 import { figureAt, findFigure } from "../features/verify/figures.ts";
 import { boxesIn, markdownFiles } from "../features/verify/lists.ts";
 import { excerpt } from "../features/verify/output.ts";
@@ -92,7 +92,7 @@ function stream(text) {
 function repetition(text) {
   const call = { name: "bash", args: { command: text }, result: [{ type: "text", text }] };
   isNearCopy(text, text);
-  workOf([call], true);
+  workOf([call]);
   new Repeats().add(call);
 }
 
@@ -106,7 +106,7 @@ const READERS = {
   "file names": (text) => markdownFiles(text, [import.meta.dirname]),
   output: (text) => excerpt(text, 4000),
   pipe: (text) => [mayPassByPipefail(text), mayHideItsPipe(text)],
-  "test count": testsIn,
+  "test count": (text) => new TestCounter().add(text).total,
   verdict: readVerdict,
   error(errorMessage) {
     errorKind({ stopReason: "error", errorMessage });

@@ -11,18 +11,20 @@ import {
   type State,
   type Step,
 } from "../index.ts";
+import { ChangeRecord } from "./changes/record.ts";
 import { registerCommands, take } from "./command/dispatch.ts";
 import { hookInbox } from "./command/stop.ts";
 import { foldOlderBest } from "./git/older.ts";
-import { forgetStart } from "./git/since-start.ts";
 import { hookStretches } from "./git/stretches.ts";
 import { GIT_TASKS } from "./git/tasks.ts";
 import { WorkingTree } from "./git/working-tree.ts";
 import { hookCost } from "./limits/cost.ts";
 import { ENDINGS } from "./limits/endings.ts";
 import { hookHangs } from "./limits/hangs.ts";
+import { hookMemory, withMemory } from "./policy/after-summary.ts";
 import { hookCacheWarming, pausesBetweenRounds } from "./policy/cache.ts";
-import { CHANGED_TASKS } from "./policy/changed.ts";
+import { CHANGES_TASKS } from "./policy/changes.ts";
+import { COMPACTION_TASKS, compactionPays, hookCompaction } from "./policy/compaction.ts";
 import { handoverStep } from "./policy/handover.ts";
 import { HINTS } from "./policy/hints.ts";
 import { withHistory } from "./policy/history.ts";
@@ -37,24 +39,34 @@ import { hookMessages } from "./remote/messages.ts";
 import { hookAlarms } from "./report/alarms.ts";
 import { reportEnding } from "./report/ending.ts";
 import { hookLog, startNotice, statusNow } from "./report/live.ts";
+import { hookPanel } from "./report/panel.ts";
 import { drawResults } from "./report/transcript.ts";
 import { emptyLedger, foldLedger } from "./rounds/ledger.ts";
 import { Headless, hookHeadless } from "./runtime/headless.ts";
 import { drawNotices } from "./runtime/notices.ts";
 import { fileStep, hookFile, lacksFile } from "./runtime/specification.ts";
 import { dueTask, heldUp, hookTasks, type Task, Tasks } from "./runtime/tasks.ts";
-import { hasSmallWindow, hookWindow } from "./runtime/window.ts";
+import { hookWindow, Summaries } from "./runtime/window.ts";
 import { BORROWED_MODEL_TASKS, giveBackIfOff } from "./unstick/borrowed-model.ts";
 import { UNSTICK_TASKS } from "./unstick/escalation.ts";
 import { hookRepeatedCalls, hookUnstick, withoutToollessReplies } from "./unstick/requests.ts";
 import { service } from "./util/service.ts";
-import { CheckFiles, hookCheckFiles } from "./verify/check-files.ts";
-import { sweepCopies } from "./verify/project-copy.ts";
+import { hookFollowers } from "./verify/gather.ts";
+import { Originals } from "./verify/originals.ts";
 import { hookRepeatedWrites } from "./verify/repeated-writes.ts";
 import { hookReviewer } from "./verify/reviewer.ts";
+import { hookSwaps } from "./verify/swap.ts";
 import { hookUnchecked, VERIFY_TASKS } from "./verify/tasks.ts";
+import { Trials } from "./verify/trial.ts";
 
-const TASKS = { ...BORROWED_MODEL_TASKS, ...CHANGED_TASKS, ...VERIFY_TASKS, ...GIT_TASKS, ...UNSTICK_TASKS };
+const TASKS = {
+  ...BORROWED_MODEL_TASKS,
+  ...CHANGES_TASKS,
+  ...COMPACTION_TASKS,
+  ...VERIFY_TASKS,
+  ...GIT_TASKS,
+  ...UNSTICK_TASKS,
+};
 type TaskName = keyof typeof TASKS;
 
 /** All work between two rounds, in its order. `next` takes the first task that is due, and then looks again. */
@@ -62,16 +74,17 @@ const ORDER = {
   // As soon as a run is over, before anything else can touch the files.
   afterRun: [
     "giveBack",
+    "swapBack",
     "admit",
+    "firstLook",
     "noteIgnored",
     "recover",
-    "capture",
-    "recount",
+    "afterCheck",
     "guardAnswer",
-    "noteStart",
+    "capture",
     "gather",
     "finalCheck",
-    "listChanged",
+    "listChanges",
   ],
   // For a round that is over, whatever comes after it. Then it is judged, and the loop ends or waits.
   afterRound: [
@@ -80,14 +93,13 @@ const ORDER = {
     "setAside",
     "bringBack",
     "check",
-    "trial",
     "doubts",
     "review",
     "commit",
     "takeBack",
   ],
-  // Once the wait is over. Then comes a compaction or a handover, if one is needed.
-  afterWait: ["look", "recheck"],
+  // Once the wait is over. Then comes a handover, or the cure for an overflow, if one is needed.
+  afterWait: ["look", "compareWithBest", "recheck", "compactEarly"],
   beforeInstruction: ["begin", "rescue"],
 } as const satisfies Record<string, TaskName[]>;
 
@@ -118,7 +130,9 @@ function factsOf(loop: Loop): Partial<Facts> {
     fault,
     headless: !ctx.hasUI,
     unreachable: service(loop, Headless).unreachable,
-    smallWindow: store.state.failure?.kind === "overflow" && hasSmallWindow(loop),
+    uselessSummary: store.state.failure?.kind === "overflow" && service(loop, Summaries).areUseless,
+    compactionPays: compactionPays(loop),
+    leftSwapped: service(loop, Trials).leftSwapped,
     noFile: lacksFile(store.state.options, ctx.cwd),
   };
 }
@@ -133,17 +147,21 @@ const HOOKS = [
   hookRepeatedCalls, // After hookHangs, which counts the call.
   hookCost,
   hookCacheWarming,
+  hookCompaction,
+  hookMemory,
   hookMessages,
   hookInbox,
   hookTasks,
   hookFile,
-  hookCheckFiles,
+  hookSwaps,
+  hookFollowers,
   hookUnchecked,
   hookRepeatedWrites,
   hookStretches,
   hookReviewer,
   hookAlarms,
   hookLog,
+  hookPanel,
 ];
 
 export const FEATURES: Features = {
@@ -166,14 +184,15 @@ export const FEATURES: Features = {
 
   hints: HINTS,
   instruction: instructionParts,
-  shape: (messages, log, on) => withHistory(on ? withoutToollessReplies(messages, log.state) : messages, log),
+  shape: (messages, log, on) =>
+    withHistory(on ? withMemory(withoutToollessReplies(messages, log.state), log) : messages, log),
   status: statusNow,
   banner: startNotice,
   report(loop, end) {
     if (!loop.store.state.open) service(loop, WorkingTree).forget();
     if (startsAnew(loop.store.state)) {
-      forgetStart(loop.ctx);
-      service(loop, CheckFiles).keepOnlyDoubted();
+      service(loop, ChangeRecord).forget();
+      service(loop, Originals).keepOnlyDoubted();
     }
     reportEnding(loop, end);
   },
@@ -193,7 +212,6 @@ export default function piLoopPackage(pi: Pi.ExtensionAPI): void {
   pi.on("session_start", async ({ reason }, ctx) => {
     const loop = await open(ctx);
     if (reason === "startup") service(loop, Headless).piStarted();
-    void sweepCopies();
     await giveBackIfOff(loop);
   });
 }

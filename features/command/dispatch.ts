@@ -71,8 +71,9 @@ export async function take(loop: Loop, text: string): Promise<boolean> {
 async function dispatch(loop: Loop, args: string, attached: string, signal: AbortSignal): Promise<void> {
   const { pi, display } = loop;
   const command = parseCommand(args);
-  if (command.verb === "help") return display.say(/\ball\b/i.test(args) ? fullHelp() : SHORT_HELP);
-  if (command.verb === "status") return showStatus(loop);
+  const wantsAll = /\ball\b/i.test(args);
+  if (command.verb === "help") return display.say(wantsAll ? fullHelp() : SHORT_HELP);
+  if (command.verb === "status") return showStatus(loop, wantsAll);
   if (command.verb) return stopLoop(loop, command.verb);
   // After `--`, the user has said that it is a goal.
   const meant = !/(?<!\S)--(?!\S)/.test(args) && commandMeant(command.goal ?? "");

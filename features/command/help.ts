@@ -53,7 +53,7 @@ D is 90s, 10m, 1h30m or 2d. The value off clears an option.
 
 /loop <goal> [options]    work on the goal until stopped
 /loop [options]           the same, with the last goal
-/loop status              show how it is going
+/loop status [all]        show how it is going, or every round and note
 /loop pause               hold after this round; /loop goes on
 ${commands.join("\n")}`;
 }

@@ -110,6 +110,7 @@ function readOptions(text: string, from: number, options: Given): number {
 function givenTwice(name: string): Refusal {
   const both: Record<string, string> = {
     check: '--check "first && second"',
+    allow: '--allow "first second"',
     protect: '--protect "first second"',
   };
   const cure = both[name] ? `For both, write ${both[name]}.` : "Give it once.";

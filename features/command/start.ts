@@ -14,7 +14,6 @@ import {
   turnOn,
 } from "../../index.ts";
 import { checkGitOptions } from "../git/admit.ts";
-import { warnOfPrices } from "../limits/cost.ts";
 import { modelsIn, switchModel } from "../options/models.ts";
 import { mergeOptions } from "../options/table.ts";
 import { startsAnew, turnedOn } from "../policy/turn-on.ts";
@@ -24,6 +23,7 @@ import { describeLoops, dormantAmong } from "../remote/reach.ts";
 import { lacksFile } from "../runtime/specification.ts";
 import { Tasks } from "../runtime/tasks.ts";
 import { service } from "../util/service.ts";
+import { checkAllowed } from "../verify/gather.ts";
 import { warnOfOwnReviewer } from "../verify/reviewer.ts";
 import { checkShell } from "../verify/shell.ts";
 import type { Command } from "./parse.ts";
@@ -66,6 +66,7 @@ export async function startLoop(loop: Loop, command: Command, signal: AbortSigna
   display.warnOnce("check");
   warnOfOwnReviewer(loop, options);
   if (options.check) await checkShell(loop, options.check, signal);
+  if (given.allow && options.allow && !options.prepare) await checkAllowed(loop, options.allow);
   await checkGitOptions(loop, options, given);
   signal.throwIfAborted();
   const goal = typed ?? (before.goal || DEFAULT_GOAL);
@@ -73,7 +74,6 @@ export async function startLoop(loop: Loop, command: Command, signal: AbortSigna
   if (options.prepare) return service(loop, Preparation).start({ ...before, goal, options }, signal);
   if (options.model && (anew || given.model)) await switchModel(loop, options.model);
   signal.throwIfAborted();
-  warnOfPrices(loop, options);
   service(loop, Tasks).clearFault();
   await turnOn(loop, typed, (state) => turnedOn(state, goal, options, Date.now()));
 }

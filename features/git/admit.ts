@@ -1,16 +1,17 @@
 // Refuses --checkpoint, --keep-best and --protect where they could not hold.
-import { randomUUID } from "node:crypto";
-import { join, posix } from "node:path";
+import { join } from "node:path";
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import { clip, LINE, Loop, type Options, realPath, Refusal } from "../../index.ts";
+import { isIgnoredFolder, piFiles } from "../changes/project.ts";
 import { type Given, hasGuards, takesCheckpoints } from "../options/table.ts";
 import { isRunning, otherLoops } from "../remote/addresses.ts";
-import { isInside, workingTreeOf } from "../util/files.ts";
+import { isInside, lstatOf, workingTreeOf } from "../util/files.ts";
+import { fieldsOf, fromBytes, runGit } from "../util/git.ts";
 import { splitWords } from "../util/text.ts";
-import { fieldsOf, fromBytes, parentOf, records, UNCOVERED } from "./entries.ts";
-import { lstatOf, piFiles, whyUncovered } from "./ignored.ts";
-import { Repository, runGit } from "./repository.ts";
+import { UNCOVERED } from "./entries.ts";
+import { whyUncovered } from "./ignored.ts";
+import { Repository } from "./repository.ts";
 
 export async function checkGitOptions({ ctx, display }: Loop, options: Options, given: Given): Promise<void> {
   const rival = rivalLoop(ctx, options.prepare ? {} : options);
@@ -21,7 +22,7 @@ export async function checkGitOptions({ ctx, display }: Loop, options: Options, 
       `--checkpoint, --keep-best and --protect need a git repository. ${Ai.formatThrownValue(error)}`,
     );
   });
-  if (await isIgnoredFolder(repository)) {
+  if (await isIgnoredFolder(ctx)) {
     const cause = `The repository at ${repository.root} ignores this folder, so no round here can be saved or taken back.`;
     if (hasGuards(options))
       throw new Refusal(`${cause} Run git init here, or leave out --keep-best and --protect.`);
@@ -47,21 +48,6 @@ export function rivalLoop(ctx: Pi.ExtensionContext, options: Options, since = In
   return (
     rival &&
     `Another loop runs in this working tree (process ${rival.owner.pid}). With --keep-best or --protect, one would undo the other's work. Stop it, or give each loop a tree of its own: git worktree add ../other`
-  );
-}
-
-/**
- * Whether git ignores the loop's whole folder. A rule like `*` leaves the folder itself alone, and may let some of its
- * files in.
- */
-async function isIgnoredFolder(repository: Repository): Promise<boolean> {
-  const folder = parentOf(repository.progress);
-  const ignores = (path: string): Promise<boolean> =>
-    repository.succeeds(["check-ignore", "--no-index", "-z", "--stdin"], { input: records([`./${path}`]) });
-  if (folder && (await ignores(folder))) return true;
-  const anyName = posix.join(folder, randomUUID());
-  return (
-    (await ignores(anyName)) && !(await runGit(["ls-files", "-co", "--exclude-standard"], repository.ctx))
   );
 }
 

@@ -2,8 +2,9 @@
 import { joinTruthy, Loop, type MaybeText, oneLine, type State } from "../../index.ts";
 import { bodyOf } from "../rounds/replies.ts";
 import { reportLine } from "../rounds/state.ts";
-import { fromBytes, type Snapshot, toBytes } from "./entries.ts";
-import { gitBytes, LOOP_IDENTITY, Repository } from "./repository.ts";
+import { fromBytes, gitBytes, toBytes } from "../util/git.ts";
+import type { Snapshot } from "./entries.ts";
+import { LOOP_IDENTITY, Repository } from "./repository.ts";
 import { goesBack } from "./state.ts";
 
 export const SAVED_LATE = "Saved late";

@@ -1,27 +1,14 @@
 // Follows Pi's `edit` and `write` tools through the one file that they name, which spares two snapshots.
 import * as fs from "node:fs";
-import { resolve } from "node:path";
-import { realPath } from "../../index.ts";
 import type { State } from "../../index.ts";
-import { relativePath, trueName } from "../util/files.ts";
-import {
-  type Entries,
-  type Entry,
-  fieldsOf,
-  foldersAbove,
-  fromBytes,
-  isBlob,
-  isSame,
-  NEW_FOLDER,
-  toBytes,
-} from "./entries.ts";
-import { LARGEST_UNTRACKED, lstatOf } from "./ignored.ts";
+import { lstatOf } from "../util/files.ts";
+import { fieldsOf, fromBytes } from "../util/git.ts";
+import { type Entries, type Entry, foldersAbove, isBlob, isSame, NEW_FOLDER } from "./entries.ts";
+import { LARGEST_UNTRACKED } from "./ignored.ts";
 import { Repository } from "./repository.ts";
 
 /** Once so many files have been edited, a snapshot is taken after all, so that the stored record stays small. */
 const MOST_EDITS = 20;
-/** Pi rewrites these forms of a path before it uses it. */
-const REWRITTEN_PATH = /^[@~]|^file:|[^\S ]/;
 
 type Edits = State["edits"];
 
@@ -32,7 +19,7 @@ type Edits = State["edits"];
 async function readEntry(repository: Repository, path: string): Promise<Entry | null | undefined> {
   const stat = lstatOf(repository.at(path));
   if (!stat) return undefined;
-  if (stat === "unreadable" || !stat.isFile() || stat.nlink > 1 || stat.size > LARGEST_UNTRACKED) return null;
+  if (stat === "unreadable" || !stat.isFile() || stat.size > LARGEST_UNTRACKED) return null;
   return { mode: stat.mode, id: await repository.store(fs.readFileSync(repository.at(path))) };
 }
 
@@ -44,14 +31,11 @@ export async function openEdit(
   repository: Repository,
   last: Entries,
   edits: Edits,
-  named: string,
+  path: string,
 ): Promise<Edits | undefined> {
-  if (REWRITTEN_PATH.test(named) || Object.keys(edits).length >= MOST_EDITS) return undefined;
-  const path = toBytes(relativePath(realPath(repository.root), trueName(resolve(repository.ctx.cwd, named))));
   const isElsewhere =
-    /(?:^|\/)(?:\.\.|\.git)(?:\/|$)|:/.test(path) ||
-    foldersAbove(path).some((folder) => last.has(`${folder}/.git`));
-  if (isElsewhere) return undefined;
+    path.startsWith("../") || foldersAbove(path).some((folder) => last.has(`${folder}/.git`));
+  if (isElsewhere || Object.keys(edits).length >= MOST_EDITS) return undefined;
   const known = Object.hasOwn(edits, path) ? edits[path] : last.get(path);
   if (known === null) return edits;
   // A file that no snapshot holds may be private, and is not read.

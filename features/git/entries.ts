@@ -1,7 +1,7 @@
 // Files as a snapshot holds them, and the changes between two snapshots.
 import * as fs from "node:fs";
 import { posix } from "node:path";
-import { listed, quote } from "../util/text.ts";
+import { quote } from "../util/text.ts";
 
 /** The reasons for which a path can be in no snapshot. */
 export const UNCOVERED = {
@@ -36,10 +36,6 @@ export interface Change {
   to?: Entry;
 }
 
-export const fromBytes = (bytes: string): string => Buffer.from(bytes, "latin1").toString();
-export const toBytes = (text: string): string => Buffer.from(text).toString("latin1");
-export const fieldsOf = (output: string): string[] => output.split("\0").slice(0, -1);
-export const records = (items: string[]): string => items.map((item) => `${item}\0`).join("");
 export const gitQuoted = (path: string): string => quote(path).replaceAll("\n", "\\n");
 
 const { S_IFMT, S_IFDIR } = fs.constants;
@@ -55,7 +51,6 @@ export const gitMode = (entry: Entry): string =>
 
 /** The mode that a file gets from that of git. */
 export const fileMode = (mode: string): number => (mode === "120000" ? S_IFLNK : Number.parseInt(mode, 8));
-export const namesOf = (changes: Change[]): string => listed(changes.map(({ path }) => fromBytes(path)));
 
 export function differences(before: Entries, after: Entries): Change[] {
   const changes: Change[] = [];

@@ -1,30 +1,32 @@
-// --keep-best and --protect: takes a round back, or puts protected paths back, and says so.
+// --keep-best takes a round back, and --protect puts paths back: both give files their bytes from the snapshot `start`,
+// which holds everything but the round's work. Nothing is overwritten before it is in the chain, and nothing is called
+// undone before a new snapshot shows that it is.
 import { posix } from "node:path";
 import { isOver, joinTruthy, oneLine } from "../../index.ts";
 import { patched } from "../rounds/state.ts";
 import { workIn } from "../rounds/work.ts";
 import { announce } from "../runtime/notices.ts";
-import { shellWord } from "../util/text.ts";
+import { fromBytes } from "../util/git.ts";
+import { someOf } from "../util/text.ts";
 import type { Role } from "./chain.ts";
 import {
   canUndo,
   type Change,
   type Entries,
   foldersAbove,
-  fromBytes,
+  isBlob,
   isFolder,
   isOfFile,
   isSame,
-  namesOf,
   type Snapshot,
   UNCOVERED,
 } from "./entries.ts";
 import { otherTraces } from "./lost.ts";
-import { headMark, usersMoves } from "./moves.ts";
 import { revert } from "./revert.ts";
 import { RoundFiles, stillHeld } from "./round-files.ts";
-import { chainOf, filesFound, REMEASURE } from "./state.ts";
+import { chainOf, filesFound, REMEASURE, REMEMBERED_PATHS } from "./state.ts";
 import { UsersWork } from "./users-work.ts";
+import { restoreCommand } from "./words.ts";
 
 /** The most files that a notice names, before it gives the command that lists them all. */
 const NAMED_AS_UNDONE = 8;
@@ -38,17 +40,18 @@ interface Undone {
 export class GuardedFiles extends RoundFiles {
   /** Puts the protected paths back, and finds what else the round has changed. */
   async countFiles(): Promise<void> {
-    const [start, last] = await this.trees();
+    const [first, last] = await this.trees();
+    const start = await this.snapshots.withSparseFiles(first, last);
+    if (start !== first) await this.keep(start, last);
     const end = await this.protect(start, last);
     const files = this.snapshots.changes(start, end).filter(isOfFile);
-    const paths = (changes: Change[]): string[] => changes.map(({ path }) => fromBytes(path));
-    const deleted = paths(files.filter(({ to }) => !to?.id));
-    Object.assign(this.patch.found, filesFound(paths(files), deleted));
+    const named = files.map(({ path, to }) => ({ path: this.repository.fromCwd(path), deleted: !to?.id }));
+    Object.assign(this.patch.found, filesFound(named));
   }
 
-  /** Counts the round's changes again after its check, as what the check has written belongs to the round. */
-  async recount(): Promise<void> {
-    const { start, end } = await this.update("round", true);
+  /** Puts the protected paths back once more after the round's check, since what that has written is the round's. */
+  async afterCheck(): Promise<void> {
+    const { start, end } = await this.look("loop");
     await this.protect(start, end);
   }
 
@@ -56,8 +59,7 @@ export class GuardedFiles extends RoundFiles {
   async beforeAnswer(): Promise<void> {
     const { snapshots, state } = this;
     const now = state.tree ? await snapshots.take((await this.trees())[0]) : await snapshots.begin(state);
-    if (!state.tree) await this.noteEditsSinceLastRound(now);
-    Object.assign(this.patch, { beforeAnswer: now.name, answerMark: await headMark(this.repository) });
+    this.patch.beforeAnswer = now.name;
   }
 
   /** Puts back what the tool calls of such an answer have done to protected paths. */
@@ -67,7 +69,7 @@ export class GuardedFiles extends RoundFiles {
     const first = await snapshots.load(state.beforeAnswer);
     const now = await snapshots.take(first);
     const work = new UsersWork(repository, first.entries, now.entries);
-    await this.addMoves(work, (await usersMoves(repository, state.answerMark)).moves);
+    await this.addMoves(work, (await this.record.verdict(state)).moves);
     const entries = work.finish(first.entries);
     const before = entries ? await snapshots.save(entries) : first;
     const changes = await this.protectedAmong(snapshots.changes(before, now));
@@ -75,7 +77,7 @@ export class GuardedFiles extends RoundFiles {
     const after = await this.putBack(before, changes, "In answer to you, the model");
     await this.chain.add(after, "passing", "After protected paths were put back");
     this.patch.answerPutBack = {
-      names: namesOf(changes),
+      names: this.repository.namesOf(changes),
       round: state.iteration + (state.open && !isOver(state.outcome) ? 0 : 1),
     };
   }
@@ -101,7 +103,7 @@ export class GuardedFiles extends RoundFiles {
   /** The round's end with the user's moves of HEAD merged in. They may have pulled while the round's work was set aside. */
   private async withUsersMoves(end: Snapshot, now: Snapshot): Promise<Pick<Snapshot, "entries">> {
     const work = new UsersWork(this.repository, end.entries, now.entries);
-    const { moves } = await usersMoves(this.repository, this.state.headMark);
+    const { moves } = await this.record.verdict(this.state);
     await this.addMoves(
       work,
       moves.filter(({ kind }) => kind === "checkout"),
@@ -111,7 +113,7 @@ export class GuardedFiles extends RoundFiles {
 
   async takeBack(): Promise<void> {
     const [first, last] = await this.trees();
-    const { start, end } = await this.resume(true);
+    const { start, end } = await this.look();
     const changes = this.snapshots.changes(start, end);
     const { after, saved } = await this.undo(start, end, changes, [
       "passing",
@@ -131,11 +133,16 @@ export class GuardedFiles extends RoundFiles {
       takenBack: true,
       intact: undone.length === 0 || undefined,
       left:
-        joinTruthy(", ", this.state.found.left, namesOf(left), ...Object.keys(traces).map(fromBytes)) ||
-        undefined,
+        joinTruthy(
+          ", ",
+          this.state.found.left,
+          this.repository.namesOf(left),
+          ...Object.keys(traces).map(fromBytes),
+        ) || undefined,
     });
+    await this.record.undone(this.pathsOf(undone));
     if (undone.length > 0)
-      await this.reportTakeBack(undone, { after, saved: this.state.found.commit ?? saved });
+      await this.reportTakeBack(undone, { after, saved: this.state.found.commit?.slice(0, 10) ?? saved });
   }
 
   private async protect(start: Snapshot, end: Snapshot): Promise<Snapshot> {
@@ -145,7 +152,7 @@ export class GuardedFiles extends RoundFiles {
     const after = await this.putBack(start, files, `Round ${iteration}`);
     await this.keep(start, after);
     await this.findHeld(files, after);
-    this.patch.found.putBack = joinTruthy(", ", found.putBack, namesOf(files));
+    this.patch.found.putBack = joinTruthy(", ", found.putBack, this.repository.namesOf(files));
     return after;
   }
 
@@ -160,16 +167,15 @@ export class GuardedFiles extends RoundFiles {
     ]);
     const stuck = changes.filter((change) => !canUndo(change));
     const why = stuck[0]?.to?.gap ?? stuck[0]?.from?.gap ?? "it was moved here from elsewhere";
-    if (stuck.length > 0) throw new Error(`${namesOf(stuck)} is protected and cannot be put back: ${why}.`);
+    if (stuck.length > 0)
+      throw new Error(`${this.repository.namesOf(stuck)} is protected and cannot be put back: ${why}.`);
+    await this.record.undone(this.pathsOf(changes));
     const text = `${who} changed protected paths, which were put back: ${this.wayBack(files, undone)}`;
     announce(this.loop, text, "warning");
     return undone.after;
   }
 
-  /**
-   * Undoes these changes in the files. Nothing is overwritten before it is in the chain, and nothing counts as undone
-   * before a new snapshot shows that it is.
-   */
+  /** Undoes these changes in the files. */
   private async undo(
     start: Snapshot,
     now: Snapshot,
@@ -181,14 +187,17 @@ export class GuardedFiles extends RoundFiles {
     const saved = await this.chain.add(now, role, subject);
     this.name(await revert(this.repository, now.entries, changes));
     const after = await this.snapshots.take(start);
+    await this.record.noteOnly(this.state, this.pathsOf(changes), "loop");
     // A new folder stays if it holds an ignored file.
     const wrong = changes.filter(
       ({ path, from }) =>
         !isSame(from, after.entries.get(path)) && (from || !isFolder(after.entries.get(path))),
     );
     if (wrong.length > 0)
-      throw new Error(`${namesOf(wrong)} could not be put back. Is a process still writing there?`);
-    return { after, saved };
+      throw new Error(
+        `${this.repository.namesOf(wrong)} could not be put back. Is a process still writing there?`,
+      );
+    return { after, saved: saved.slice(0, 10) };
   }
 
   /** Finds which of the undone versions HEAD or the index has taken up. Gives the index as the round began. */
@@ -207,34 +216,30 @@ export class GuardedFiles extends RoundFiles {
     return before[1];
   }
 
-  /** Names the files, and says how to get one back. Those that were there before come first, and of each kind those that no call has named. */
-  private wayBack(undone: Change[], { after, saved }: Undone): string {
+  /** Splits changes into those whose file a call of the round has named, and the others, which may be the user's. */
+  private byNaming(changes: Change[]): { named: Change[]; unnamed: Change[] } {
     const [round] = this.loop.store.rounds(1);
     const calls = round ? workIn(round).calls : [];
     const words = new Set(
       calls.flatMap(({ args }) => `${String(args.path)} ${String(args.command)}`.split(/[\s"'/;&|<>()=]+/)),
     );
-    const isNamed = (path: string): number =>
-      Number(
-        posix
-          .basename(path)
-          .split(" ")
-          .every((word) => words.has(word)),
-      );
-    const rank = ({ path, from }: Change): number => (from ? 0 : 2) + isNamed(fromBytes(path));
-    const paths = undone.toSorted((a, b) => rank(a) - rank(b)).map(({ path }) => fromBytes(path));
-    const names = paths
-      .slice(0, NAMED_AS_UNDONE)
-      .map((path) => oneLine(path))
-      .join(", ");
-    const [source, more] = [saved?.slice(0, 10) ?? `${chainOf(this.state)}~`, paths.length - NAMED_AS_UNDONE];
-    const rest =
-      more > 0
-        ? ` and ${more} more. To list all:\n  git diff-tree -r --name-only ${source} ${after.tree.slice(0, 10)}\n`
-        : ". ";
+    const isNamed = ({ path }: Change): boolean =>
+      posix
+        .basename(fromBytes(path))
+        .split(" ")
+        .every((word) => words.has(word));
+    return { named: changes.filter(isNamed), unnamed: changes.filter((change) => !isNamed(change)) };
+  }
+
+  /** Names the files, and says how to get one back. Those that were there before come first. */
+  private wayBack(undone: Change[], { after, saved = `${chainOf(this.state)}~` }: Undone): string {
+    const { named, unnamed } = this.byNaming(undone);
+    const paths = this.pathsOf([...unnamed, ...named].toSorted((a, b) => Number(!a.from) - Number(!b.from)));
+    const listAll = `git diff-tree -r --name-only ${saved} ${after.tree.slice(0, 10)}`;
+    const rest = paths.length > NAMED_AS_UNDONE ? `. To list all:\n  ${listAll}\n` : ". ";
     return joinTruthy(
       "\n",
-      `${names}${rest}To get a file back:\n  git restore --source=${source} :/FILE`,
+      `${someOf(paths, NAMED_AS_UNDONE)}${rest}To get a file back:\n  ${restoreCommand(saved)}`,
       ...this.overlapLines(undone),
     );
   }
@@ -245,8 +250,8 @@ export class GuardedFiles extends RoundFiles {
     const gone = all.filter(([path]) => undone.some((change) => change.path === path));
     this.patch.overlaps = Object.fromEntries(all.filter((overlap) => !gone.includes(overlap)));
     return [...Map.groupBy(gone, ([, commit]) => commit)].map(([commit, overlaps]) => {
-      const paths = overlaps.map(([path]) => fromBytes(path));
-      const restore = `git restore --source=${commit.slice(0, 10)} ${paths.length > 1 ? ":/FILE" : shellWord(`:/${paths[0]}`)}`;
+      const paths = overlaps.map(([path]) => this.repository.fromCwd(path));
+      const restore = restoreCommand(commit.slice(0, 10), paths.length > 1 ? undefined : paths[0]);
       return `An edit of yours in ${paths.map((path) => oneLine(path)).join(", ")} overlapped the round's, and went back with it. To get your version:\n  ${restore}`;
     });
   }
@@ -257,8 +262,11 @@ export class GuardedFiles extends RoundFiles {
     const staged = await this.findHeld(undone, result.after);
     const untracked = hinted ? [] : undone.filter(({ path, from }) => from && !staged?.has(path));
     const old = untracked.length > 0 && firstCommit ? await this.repository.files(firstCommit) : undefined;
-    const users = namesOf(untracked.filter(({ path }) => old?.has(path)));
+    const users = this.repository.namesOf(untracked.filter(({ path }) => old?.has(path)));
     if (users) this.patch.hinted = true;
+    const { named, unnamed } = this.byNaming(undone.filter(({ to }) => isBlob(to)));
+    const paths = this.pathsOf([...unnamed, ...named]).slice(0, REMEMBERED_PATHS);
+    if (result.saved) this.patch.found.undone = { commit: result.saved, paths, unnamed: unnamed.length };
     const what = found.files ? `Round ${iteration}` : `What changed during the check of round ${iteration}`;
     const text = joinTruthy(
       "\n",

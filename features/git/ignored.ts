@@ -1,21 +1,17 @@
-// What stays out of every snapshot: what git ignores, and Pi's own files.
+// What stays out of every snapshot: what git ignored as the round began, and what cannot be saved.
 import * as fs from "node:fs";
 import { homedir } from "node:os";
 import { basename, join, posix, resolve } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import type { State } from "../../index.ts";
-import { realPath } from "../../index.ts";
-import { namesIn, peek, relativePath, workingTreeOf } from "../util/files.ts";
-import { fieldsOf, fromBytes, toBytes, UNCOVERED } from "./entries.ts";
+import { piFiles } from "../changes/project.ts";
+import { HALF_WRITTEN, lstatOf, namesIn, peek, REBUILT, workingTreeOf } from "../util/files.ts";
+import { fieldsOf, fromBytes } from "../util/git.ts";
+import { UNCOVERED } from "./entries.ts";
 import { Repository } from "./repository.ts";
 
 /** Bytes of the largest untracked file that is saved. */
 export const LARGEST_UNTRACKED = 50_000_000;
-/** A file that is being restored has this name until it is whole. */
-export const HALF_WRITTEN = ".pi-loop-restoring";
-export const REBUILT = /^(?:node_modules|__pycache__)$/;
-
-export type Author = "round" | "user";
 
 /** What is recorded as a round begins and then stays fixed, whatever the round does to .gitignore or to git. */
 export interface Origin {
@@ -26,7 +22,7 @@ export interface Origin {
   branch?: string; // The branch that was checked out. This and `ignored` are missing in a round that an older release began.
   ignored?: Identity[]; // The ignored files, and the ignored folders with a slash at the end.
   within?: Identity[]; // The first few hundred paths inside those folders.
-  deletedBy?: Record<string, Author>; // For each path of those two lists that has gone since, who deleted it.
+  deletedBy?: Record<string, "round" | "user">; // For each path of those two lists that has gone, who deleted it.
   brought?: Record<string, string>; // The blob of each path that the user's moves of HEAD have brought since.
 }
 
@@ -148,47 +144,6 @@ export function mayHaveLost(folder: string, since: number): boolean {
   }
 }
 
-/**
- * Makes a test for whether a path from `root` is Pi's own: in Pi's folder, which holds keys, or in the folder of the
- * sessions. If the project itself lies in such a folder, only the files that Pi writes count.
- */
-export function piFiles(
-  root: string,
-  { cwd, sessionManager }: Pi.ExtensionContext,
-): (path: string) => boolean {
-  const own = { agent: /^(?:[^/]+\.json[^/]*$|sessions\b)/, sessions: /^[^/]+\.jsonl(?:$|\.inbox)/ };
-  const sessions = sessionManager.getSessionFile() ? sessionManager.getSessionDir() : "";
-  const folders = [
-    [Pi.getAgentDir(), own.agent],
-    [join(Pi.getAgentDir(), "auth.json"), own.agent],
-    [sessions, own.sessions],
-  ] as const;
-  const tests = folders.flatMap(([folder, files]) => {
-    if (!fs.existsSync(folder)) return [];
-    const from = (path: string): string => relativePath(realPath(path), realPath(folder));
-    const [inside, holdsProject] = [toBytes(from(root)), /^[./]*$/.test(from(cwd))];
-    const prefix = inside && `${inside}/`;
-    return (path: string): boolean =>
-      holdsProject
-        ? path.startsWith(prefix) && files.test(path.slice(prefix.length))
-        : path === inside || path.startsWith(prefix);
-  });
-  return (path) => tests.some((test) => test(path));
-}
-
-const OWN_OUTPUT = [1, 2].flatMap((descriptor) => {
-  try {
-    return fs.fstatSync(descriptor);
-  } catch {
-    return [];
-  }
-});
-
-/** Whether this process writes its output to the file, as with `pi -p … >loop.log`. */
-export function isOwnOutput({ dev, ino }: fs.Stats): boolean {
-  return OWN_OUTPUT.some((output) => output.ino === ino && output.dev === dev && output.isFile());
-}
-
 export function whyUncovered(
   path: fs.PathLike,
   stat: fs.Stats,
@@ -202,14 +157,6 @@ export function whyUncovered(
     return undefined;
   } catch {
     return UNCOVERED.unreadable;
-  }
-}
-
-export function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined {
-  try {
-    return fs.lstatSync(path, { throwIfNoEntry: false });
-  } catch (error) {
-    return (error as NodeJS.ErrnoException).code === "ENOTDIR" ? undefined : "unreadable";
   }
 }
 

@@ -1,12 +1,14 @@
 // Names what a round has done that no checkpoint can undo.
 import { posix } from "node:path";
+import { lstatOf, REBUILT } from "../util/files.ts";
+import { fromBytes } from "../util/git.ts";
 import { listed } from "../util/text.ts";
-import { type Change, fromBytes, isFolder, type Snapshot } from "./entries.ts";
-import { type Author, identityOf, ignoredNow, lstatOf, movedIgnored, REBUILT } from "./ignored.ts";
+import { type Change, isFolder, type Snapshot } from "./entries.ts";
+import { identityOf, ignoredNow, movedIgnored } from "./ignored.ts";
 import { Snapshots } from "./snapshots.ts";
 
 /** Records who has deleted the ignored files that have gone since the last snapshot. */
-export async function noteDeletions(snapshots: Snapshots, author: Author): Promise<void> {
+export async function noteDeletions(snapshots: Snapshots, author: "round" | "user"): Promise<void> {
   const { ignored = [], within = [], deletedBy = {} } = await snapshots.originOf();
   const gone = [...ignored, ...within].filter(
     ([path]) => !Object.hasOwn(deletedBy, path) && !lstatOf(snapshots.repository.at(path)),

@@ -1,7 +1,8 @@
 // Opens what older releases stored. "Older sessions" in index.ts has the part that the plain loop needs.
 import type { Log, State } from "../../index.ts";
+import { fieldsOf } from "../util/git.ts";
 import type { Role } from "./chain.ts";
-import { type Entries, fieldsOf, foldersAbove, fromBytes, isBlob, NEW_FOLDER } from "./entries.ts";
+import { type Entries, foldersAbove, isBlob, NEW_FOLDER } from "./entries.ts";
 import { type Origin, originNow } from "./ignored.ts";
 import { Repository } from "./repository.ts";
 
@@ -30,8 +31,7 @@ export async function adoptBareTree(
   );
   for (const [path, { mode, id }] of files) {
     if (!changed.has(path)) continue;
-    const content = await repository.bytes(["cat-file", "--filters", `--path=${fromBytes(path)}`, id]);
-    entries.set(path, { mode, id: await repository.store(content) });
+    entries.set(path, { mode, id: await repository.smudged(path, id) });
     for (const folder of foldersAbove(path)) if (!entries.has(folder)) entries.set(folder, NEW_FOLDER);
   }
   return entries;

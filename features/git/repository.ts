@@ -1,39 +1,26 @@
-// Runs git so that no setting, hook or inherited variable can change what it does.
-import { spawn } from "node:child_process";
+// The project's repository, as checkpoints and `/loop-branch` use it.
 import { randomUUID } from "node:crypto";
-import { once } from "node:events";
 import * as fs from "node:fs";
-import { tmpdir } from "node:os";
 import { join, posix } from "node:path";
-import { buffer } from "node:stream/consumers";
 import * as Pi from "@earendil-works/pi-coding-agent";
-import { isFile, oneLine, WINDOWS } from "../../index.ts";
-import { PROGRESS_FILE } from "../util/files.ts";
+import { copyIndex } from "../changes/look.ts";
+import { matchingPaths } from "../changes/project.ts";
+import { removeAll } from "../util/files.ts";
 import {
-  type Change,
-  type Entries,
-  type Entry,
   fieldsOf,
-  fileMode,
-  foldersAbove,
   fromBytes,
-  gitMode,
-  isBlob,
+  gitBytes,
+  type GitCall,
+  mergeFiles,
   records,
+  runGit,
   toBytes,
-} from "./entries.ts";
+} from "../util/git.ts";
+import { listed } from "../util/text.ts";
+import { type Change, type Entries, type Entry, fileMode, foldersAbove, gitMode, isBlob } from "./entries.ts";
 
-const GIT_SECONDS = 300;
 /** A batch of blobs is read whole, so it ends with the one that brings it over this many bytes. */
 const BYTES_AT_ONCE = 4_000_000;
-const NO_HOOKS = join(tmpdir(), randomUUID());
-
-interface GitCall {
-  cwd: string;
-  env?: Record<string, string | undefined>;
-  input?: string | Buffer;
-  index?: string; // The index file to use. Without one, a Repository uses the user's.
-}
 
 export const LOOP_IDENTITY = Object.fromEntries(
   ["AUTHOR", "COMMITTER"].flatMap((role) => [
@@ -41,37 +28,6 @@ export const LOOP_IDENTITY = Object.fromEntries(
     [`GIT_${role}_EMAIL`, "pi-loop@localhost"],
   ]),
 );
-
-/**
- * Runs git and returns its output. No hook runs, no inherited variable changes a pathspec, and Ctrl+C does not
- * interrupt it half way.
- */
-export async function gitBytes(args: string[], { cwd, env, input = "" }: GitCall): Promise<Buffer> {
-  const off = ["fsmonitor", "splitIndex", "safecrlf", "sparseCheckout", "protectNTFS", "protectHFS"];
-  const encodings = ["i18n.commitEncoding=UTF-8", "i18n.logOutputEncoding=UTF-8"];
-  const config = [`core.hooksPath=${NO_HOOKS}`, ...off.map((name) => `core.${name}=false`), ...encodings];
-  const inherited = Object.entries(process.env).filter(
-    ([name]) => !/^GIT_(?:\w+_PATHSPECS|INDEX_FILE|TRACE2)$/.test(name),
-  );
-  const child = spawn("git", [...config.flatMap((setting) => ["-c", setting]), ...args], {
-    cwd,
-    env: { ...Object.fromEntries(inherited), GIT_OPTIONAL_LOCKS: "0", GIT_NO_REPLACE_OBJECTS: "1", ...env },
-    detached: !WINDOWS,
-    signal: AbortSignal.timeout(GIT_SECONDS * 1000),
-  });
-  child.stdin.on("error", () => {}).end(input, "latin1");
-  const [[code], output, errors] = await Promise.all([
-    once(child, "close"),
-    buffer(child.stdout),
-    buffer(child.stderr),
-  ]);
-  if (code !== 0) throw new Error(`git ${args[0]}: ${oneLine(errors.toString())}`);
-  return output;
-}
-
-export async function runGit(args: string[], call: GitCall): Promise<string> {
-  return (await gitBytes(args, call)).toString("latin1");
-}
 
 /**
  * Makes a folder and those above it, but never `base` itself: if that has been moved away, its place must be free when
@@ -93,15 +49,14 @@ export class Repository {
   readonly ctx: Pi.ExtensionContext;
   readonly root: string;
   readonly gitFolder: string;
-  /** The project's progress file, which is never part of a change. */
-  readonly progress: string;
+  private readonly prefix: string;
   private readonly rootBytes: string;
 
   private constructor(ctx: Pi.ExtensionContext, [root = "", gitFolder = "", prefix = ""]: string[]) {
     this.ctx = ctx;
     this.root = fromBytes(root);
     this.gitFolder = fromBytes(gitFolder);
-    this.progress = prefix + PROGRESS_FILE;
+    this.prefix = prefix;
     this.rootBytes = `${root}/`;
   }
 
@@ -135,12 +90,21 @@ export class Repository {
 
   /** A path of a snapshot as the user would type it in the loop's folder. */
   fromCwd(path: string): string {
-    return fromBytes(posix.relative(posix.dirname(`/${this.progress}`), `/${path}`));
+    return fromBytes(posix.relative(`/${this.prefix}`, `/${path}`));
+  }
+
+  /** The reverse of `fromCwd`. A path outside the repository begins with two dots. */
+  fromRoot(path: string): string {
+    return posix.join(this.prefix, toBytes(path));
+  }
+
+  namesOf(changes: Change[]): string {
+    return listed(changes.map(({ path }) => this.fromCwd(path)));
   }
 
   /** Runs git in this repository, which is named to it so that it never finds an outer one. */
-  bytes(args: string[], { index, ...call }: Partial<GitCall> = {}): Promise<Buffer> {
-    const env = { GIT_DIR: this.gitFolder, GIT_WORK_TREE: this.root, GIT_INDEX_FILE: index, ...call.env };
+  bytes(args: string[], call: Partial<GitCall> = {}): Promise<Buffer> {
+    const env = { GIT_DIR: this.gitFolder, GIT_WORK_TREE: this.root, ...call.env };
     return gitBytes(args, { cwd: this.root, ...call, env });
   }
 
@@ -157,7 +121,7 @@ export class Repository {
     try {
       return await use(path);
     } finally {
-      fs.rmSync(path, { recursive: true, force: true });
+      removeAll(path);
     }
   }
 
@@ -181,16 +145,10 @@ export class Repository {
   /** The paths in which the files differ from a commit. A copy of the user's index spares reading most. */
   differingFrom(commit: string): Promise<string[]> {
     return this.withScratch(async (index) => {
-      this.copyIndex(index);
+      copyIndex(join(this.gitFolder, "index"), index);
       await this.run(["read-tree", ...(commit ? ["--reset", commit] : ["--empty"])], { index });
       return fieldsOf(await this.run(["ls-files", "-zmo", "--exclude-standard"], { index })).toSorted();
     });
-  }
-
-  /** Copies the user's index with its time, because git distrusts entries that are as new as the index. */
-  copyIndex(to: string): void {
-    const index = join(this.gitFolder, "index");
-    if (isFile(index)) fs.cpSync(index, to, { preserveTimestamps: true, dereference: true });
   }
 
   /** The files of a tree or, without one, of an index. */
@@ -238,28 +196,26 @@ export class Repository {
   }
 
   /** The changes that `git ls-files` selects with these arguments, in the project directory. */
-  async matching(changes: Change[], selection: string[]): Promise<Change[]> {
-    const anyId = changes.length > 0 && (await this.store(Buffer.alloc(0)));
+  async matching(changes: Change[], selection: string[], config?: string[]): Promise<Change[]> {
     const indexed = (path: string): string => path.replace(/\/\.git$/, "/git");
-    const matched = new Set<string>();
-    for (const side of ["from", "to"] as const) {
-      const lines = changes.flatMap((change) =>
-        change[side]?.id ? `100644 ${anyId}\t${indexed(change.path)}` : [],
-      );
-      if (lines.length === 0) continue;
-      const listing = await this.withScratch(async (index) => {
-        await this.run(["update-index", "-z", "--index-info"], { index, input: records(lines) });
-        return this.run(["ls-files", "-z", "--full-name", ...selection], { index, cwd: this.ctx.cwd });
-      });
-      for (const path of fieldsOf(listing)) matched.add(path);
-    }
-    return changes.filter(({ path }) => matched.has(indexed(path)));
+    // One index cannot hold a path both as a file and as a folder.
+    const sides = (["from", "to"] as const).map((side) => {
+      const paths = changes.flatMap((change) => (change[side]?.id ? indexed(change.path) : []));
+      return matchingPaths({ root: this.root, cwd: this.ctx.cwd }, paths, selection, config);
+    });
+    const matched = await Promise.all(sides);
+    return changes.filter(({ path }) => matched.some((side) => side.has(indexed(path))));
   }
 
   /** The blob that git's filters and its conversion of line ends make of a file's bytes. */
   async filtered(path: string, { id }: Entry): Promise<string> {
     const input = await this.bytes(["cat-file", "blob", id]);
     return this.line(["hash-object", "-w", `--path=${fromBytes(path)}`, "--stdin"], { input });
+  }
+
+  /** The reverse of `filtered`: the blob with the bytes that a checkout would write. */
+  async smudged(path: string, id: string): Promise<string> {
+    return this.store(await this.bytes(["cat-file", "--filters", `--path=${fromBytes(path)}`, id]));
   }
 
   /** Merges the blobs `ours`, `base` and `theirs`. Where hunks overlap, `winner` decides. Binary files give nothing. */
@@ -274,10 +230,8 @@ export class Repository {
         files.push(join(folder, `${files.length}`));
         fs.writeFileSync(files.at(-1) ?? "", content);
       }
-      const attempt = (...options: string[]): Promise<Buffer | undefined> =>
-        this.bytes(["merge-file", "-p", ...options, ...files]).catch(() => undefined);
-      const clean = await attempt();
-      const result = clean ?? (await attempt(winner));
+      const clean = await mergeFiles(files);
+      const result = clean ?? (await mergeFiles(files, winner));
       return result && { id: await this.store(result), overlapped: !clean };
     });
   }

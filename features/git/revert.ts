@@ -1,18 +1,9 @@
 // Changes the working tree back to what a snapshot holds.
 import * as fs from "node:fs";
 import { basename, dirname, join, posix } from "node:path";
-import { relativePath } from "../util/files.ts";
-import {
-  type Change,
-  type Entries,
-  type Entry,
-  foldersAbove,
-  fromBytes,
-  isBlob,
-  isFolder,
-  isLink,
-} from "./entries.ts";
-import { HALF_WRITTEN, lstatOf } from "./ignored.ts";
+import { HALF_WRITTEN, lstatOf, relativePath } from "../util/files.ts";
+import { fromBytes } from "../util/git.ts";
+import { type Change, type Entries, type Entry, foldersAbove, isBlob, isFolder, isLink } from "./entries.ts";
 import { makeBelow, Repository } from "./repository.ts";
 
 /** Gives each path the `from` side of its change. Returns the names of what had to be moved out of the way, each with the reason. */

@@ -1,20 +1,31 @@
-// Takes the snapshots of the open round, tells its changes from the user's, and commits it.
-import { isOver, Loop, type State } from "../../index.ts";
+// Keeps two snapshots of the open round: `start`, the files as they would be without the round, and its latest. All that
+// differs between the two is the round's work, and nothing else is: a change that the record gives to someone else is
+// merged into `start` too.
+import { isOver, Loop, realPath, type State } from "../../index.ts";
+import type { Move } from "../changes/moves.ts";
+import { ChangeRecord } from "../changes/record.ts";
 import { hasGuards } from "../options/table.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
 import { reportOf } from "../rounds/work.ts";
 import { announce } from "../runtime/notices.ts";
+import { service } from "../util/service.ts";
 import { splitWords } from "../util/text.ts";
 import { rivalLoop } from "./admit.ts";
 import { Chain, roundMessage } from "./chain.ts";
 import { closeEdits, openEdit, withEdits } from "./edits.ts";
-import { type Change, differences, type Entries, isSame, type Snapshot, UNCOVERED } from "./entries.ts";
-import type { Author } from "./ignored.ts";
+import {
+  type Change,
+  differences,
+  type Entries,
+  isOfFile,
+  isSame,
+  type Snapshot,
+  UNCOVERED,
+} from "./entries.ts";
 import { lostFiles, noteDeletions } from "./lost.ts";
-import { headMark, type Move, usersMoves } from "./moves.ts";
 import { Repository } from "./repository.ts";
 import { Snapshots } from "./snapshots.ts";
-import { chainOf, goesBack, REMEASURE, REMEMBERED_PATHS, takenForUsers } from "./state.ts";
+import { chainOf, goesBack, isRoundAtWork, REMEASURE, REMEMBERED_PATHS } from "./state.ts";
 import { UsersWork } from "./users-work.ts";
 import { lostText, uncoveredLine } from "./words.ts";
 
@@ -25,6 +36,7 @@ export class RoundFiles {
   protected readonly state: State;
   protected readonly snapshots: Snapshots;
   protected readonly repository: Repository;
+  protected readonly record: ChangeRecord;
   protected readonly chain: Chain;
   protected readonly round: string;
 
@@ -33,6 +45,7 @@ export class RoundFiles {
     this.state = state;
     this.snapshots = snapshots;
     this.repository = snapshots.repository;
+    this.record = service(loop, ChangeRecord);
     this.chain = new Chain(this.repository, chainOf(state));
     this.round = `round ${state.iteration + (state.open ? 0 : 1)}`;
   }
@@ -55,87 +68,55 @@ export class RoundFiles {
     );
   }
 
-  /** Finds out whether the user has changed the files that the best was measured on. */
-  async look(): Promise<void> {
-    if (this.state.open && this.state.tree) {
-      await this.resume(true);
-      return;
-    }
+  /** Between two rounds, finds out whether the user has changed the files that the best was measured on. */
+  async compareWithBest(): Promise<void> {
     const [now, tip] = [await this.snapshots.begin(this.state), await this.chain.tip()];
     if (now.tree !== tip?.tree) Object.assign(this.patch, REMEASURE);
   }
 
+  /** Takes the first snapshot of a round. */
   async begin(): Promise<void> {
-    const { options, open, tree, outcome, iteration, best, firstCommit, bestCommit, unsaved } = this.state;
-    const rival = hasGuards(options) && rivalLoop(this.loop.ctx, options, this.state.owner.since);
-    if (rival) throw new Error(rival);
-    const retried = open && tree && (await this.resume(false));
-    const start = retried ? retried.start : await this.snapshots.begin(this.state);
+    const { outcome, head: before, unsaved } = this.state;
+    this.refuseRival();
+    const start = await this.snapshots.begin(this.state);
     // A round that is to be taken up again stays closed until its instruction goes out.
-    if (!retried) {
-      const snapshots = outcome ? { start: start.name, end: start.name } : { start: start.name };
-      Object.assign(this.patch, {
-        tree: snapshots,
-        betweenCalls: true,
-        edits: {},
-        overlaps: {},
-        headMark: await headMark(this.repository),
-      });
-      await this.noteEditsSinceLastRound(start);
-    }
-    if (unsaved && unsaved <= iteration) await this.chain.addLate(start, unsaved);
-    const head = retried
-      ? (this.patch.head ?? this.state.head)
-      : (await this.snapshots.originOf()).head || "none";
-    const moved = !retried && this.state.head && this.state.head !== head && !unsaved;
-    const commit = await this.chain.add(start, "files", `Before ${this.round}`, moved ? head : undefined);
-    const isBest = options["keep-best"] || (!open && best?.round === iteration && !bestCommit);
-    Object.assign(this.patch, {
-      head,
-      unsaved: 0,
-      firstCommit: firstCommit || commit,
-      bestCommit: isBest ? commit : best ? bestCommit : "",
-    });
-    this.nameUncovered(start, start);
-    this.loop.display.warnOnce("git");
+    const tree = outcome ? { start: start.name, end: start.name } : { start: start.name };
+    const head = (await this.snapshots.originOf()).head || "none";
+    Object.assign(this.patch, { tree, edits: {}, overlaps: {}, head });
+    await this.commitStart(start, before && before !== head && !unsaved ? head : undefined);
   }
 
-  /** Takes a snapshot before a tool call of the round. `file` is all that the call can change, where that is known. */
-  async beforeCall(file?: string): Promise<void> {
-    const [, last] = await this.trees();
-    const edits = file && (await openEdit(this.repository, last.entries, this.state.edits, file));
-    if (edits) this.patch.edits = edits;
-    else {
-      await this.update("user", true);
-      this.patch.betweenCalls = false;
-    }
+  /** Takes a snapshot as a round that broke off is taken up again. */
+  async retry(): Promise<void> {
+    this.refuseRival();
+    await this.commitStart((await this.update(undefined, false)).start);
   }
 
-  /** Takes a snapshot once the tool calls that ran side by side have all ended. */
-  async afterCalls(): Promise<void> {
-    const { betweenCalls, edits } = this.state;
-    if (betweenCalls)
-      this.patch.edits = await closeEdits(this.repository, (await this.trees())[1].entries, edits);
-    else await this.update("round", true);
-  }
-
-  /**
-   * Takes the snapshot after the round's run. If a crash or a failure came during a tool call, all changes since the
-   * last snapshot are the round's.
-   */
-  async capture(): Promise<void> {
-    const { snapshots } = this;
-    const { end } = await this.update(this.state.betweenCalls ? "user" : "round", true);
-    const lost = (await lostFiles(snapshots, end)).filter((path) => !this.state.lost.includes(path));
+  /** Takes a snapshot. After the round's run it also names the ignored files that the round has deleted. */
+  async look(by?: "loop"): Promise<{ start: Snapshot; end: Snapshot }> {
+    const { state } = this;
+    const { start, end } = await this.update(by, !by || isOver(state.outcome));
+    const gone = state.outcome && isRoundAtWork(state) ? await lostFiles(this.snapshots, end) : [];
+    const lost = gone.filter((path) => !state.lost.includes(path));
     if (lost.length > 0) {
-      announce(this.loop, `Round ${this.state.iteration} has deleted ${lostText(lost)}`, "warning");
-      this.patch.lost = [...this.state.lost, ...lost].slice(0, REMEMBERED_PATHS);
+      announce(this.loop, `Round ${state.iteration} has deleted ${lostText(lost)}`, "warning");
+      this.patch.lost = [...state.lost, ...lost].slice(0, REMEMBERED_PATHS);
     }
+    return { start, end };
   }
 
-  /** Takes a snapshot as the round is taken up again. All that has changed since its last one is the user's. */
-  resume(affectsBest: boolean): Promise<{ start: Snapshot; end: Snapshot }> {
-    return this.update("user", affectsBest);
+  /** Sets `edits` if the round's call of `edit` or `write` can be followed through its one file. */
+  async beforeEdit(path: string): Promise<void> {
+    const { repository, state } = this;
+    const [, last] = await this.trees();
+    const edits =
+      isRoundAtWork(state) &&
+      (await openEdit(repository, last.entries, state.edits, repository.fromRoot(path)));
+    if (edits) this.patch.edits = edits;
+  }
+
+  async afterEdits(): Promise<void> {
+    this.patch.edits = await closeEdits(this.repository, (await this.trees())[1].entries, this.state.edits);
   }
 
   /** Adds the round to the chain. The parent of its commit always holds the files as the round began. */
@@ -189,30 +170,67 @@ export class RoundFiles {
     return this.repository.matching(protect ? changes : [], ["--", ...splitWords(protect ?? "")]);
   }
 
-  /** Takes a snapshot. What differs from the last is the work of `author`, except what the user's moves of HEAD bring. */
-  protected async update(author: Author, affectsBest: boolean): Promise<{ start: Snapshot; end: Snapshot }> {
-    const { snapshots, repository, state } = this;
-    const [first, last] = await this.trees();
+  /** The paths of the changed files, from the loop's folder. */
+  protected pathsOf(changes: Change[]): string[] {
+    return changes.filter(isOfFile).map(({ path }) => this.repository.fromCwd(path));
+  }
+
+  private refuseRival(): void {
+    const { options, owner } = this.state;
+    const rival = hasGuards(options) && rivalLoop(this.loop.ctx, options, owner.since);
+    if (rival) throw new Error(rival);
+  }
+
+  /** Adds the files that a round begins with to the chain. `movedTo` is where the user has put HEAD since the last. */
+  private async commitStart(start: Snapshot, movedTo?: string): Promise<void> {
+    const { options, open, iteration, best, firstCommit, bestCommit, unsaved } = this.state;
+    if (unsaved && unsaved <= iteration) await this.chain.addLate(start, unsaved);
+    const commit = await this.chain.add(start, "files", `Before ${this.round}`, movedTo);
+    const isBest = options["keep-best"] || (!open && best?.round === iteration && !bestCommit);
+    Object.assign(this.patch, {
+      unsaved: 0,
+      firstCommit: firstCommit || commit,
+      bestCommit: isBest ? commit : best ? bestCommit : "",
+    });
+    this.nameUncovered(start, start);
+    this.loop.display.warnOnce("git");
+  }
+
+  /** Takes a snapshot, and merges into `start` what the record does not give to the round. */
+  private async update(
+    by: "loop" | undefined,
+    affectsBest: boolean,
+  ): Promise<{ start: Snapshot; end: Snapshot }> {
+    const { snapshots, repository, record, state } = this;
+    const [[first, last], verdict] = [await this.trees(), await record.verdict(state, by)];
+    const isRounds = by ? isOver(state.outcome) : verdict.by === "model" && isRoundAtWork(state);
     const end = await snapshots.take(first);
-    await noteDeletions(snapshots, author);
-    const { moves, mark } = await usersMoves(repository, state.headMark);
-    Object.assign(this.patch, { betweenCalls: true, edits: {}, headMark: mark });
+    await noteDeletions(snapshots, isRounds ? "round" : "user");
+    const hasChanged = end.name !== last.name || Object.keys(state.edits).length > 0;
+    await record.note(verdict, this.pathsToNote(hasChanged ? snapshots.changes(last, end) : []));
+    Object.assign(this.patch, verdict.next, { edits: {} });
     let start = first;
-    if (
-      moves.length > 0 ||
-      (author === "user" && (end.name !== last.name || Object.keys(state.edits).length > 0))
-    ) {
+    if (verdict.moves.length > 0 || (!isRounds && hasChanged)) {
       const work = new UsersWork(repository, first.entries, end.entries);
-      const before = author === "user" ? withEdits(last.entries, state.edits, end.entries) : undefined;
-      await this.addMoves(work, moves, before);
+      const before = isRounds ? undefined : withEdits(last.entries, state.edits, end.entries);
+      await this.addMoves(work, verdict.moves, before);
       if (before) await work.addEdits(snapshots.changes({ entries: before }, end));
       await this.noteOverlaps(work, end);
-      start = await this.startWith(work, first, moves.at(-1)?.to);
+      start = await this.startWith(work, first, verdict.moves.at(-1)?.to);
     }
     if (start.tree !== first.tree && affectsBest && state.options["keep-best"])
       Object.assign(this.patch, REMEASURE);
     await this.keep(start, end);
     return { start, end };
+  }
+
+  /** The paths that the record has to read, unless it must look for itself: no snapshot sees into another repository. */
+  private pathsToNote(changes: Change[]): string[] | undefined {
+    const { repository, record, state } = this;
+    const isWhole = realPath(repository.root) === record.project.root;
+    if (!isWhole || changes.some(({ from, to }) => (to ?? from)?.gap === UNCOVERED.repository))
+      return undefined;
+    return [...this.pathsOf(changes), ...Object.keys(state.edits).map((path) => repository.fromCwd(path))];
   }
 
   /** Merges the user's moves of HEAD. A commit does not lift --protect, as it may hold what the model has just done. */
@@ -233,12 +251,11 @@ export class RoundFiles {
   }
 
   /** Makes the result of the merge the snapshot that the round began with. `movedTo` is where the user has put HEAD. */
-  protected async startWith(work: UsersWork, first: Snapshot, movedTo?: string): Promise<Snapshot> {
+  private async startWith(work: UsersWork, first: Snapshot, movedTo?: string): Promise<Snapshot> {
     const entries = work.finish(first.entries);
     const start = entries ? await this.snapshots.save(entries) : first;
     if (entries || movedTo) await this.chain.add(start, "files", `Before ${this.round}`, movedTo);
     if (movedTo) this.patch.head = movedTo;
-    if (entries) await this.noteProtected(this.snapshots.changes(first, start));
     return start;
   }
 
@@ -250,22 +267,6 @@ export class RoundFiles {
       ([path]) => !isSame(start.get(path), end.entries.get(path)),
     );
     this.patch.overlaps = Object.fromEntries([...remaining, ...overlaps.map((path) => [path, commit])]);
-  }
-
-  protected async noteEditsSinceLastRound(start: Snapshot): Promise<void> {
-    const { options, firstCommit } = this.state;
-    const tip = options.protect && firstCommit ? await this.chain.tip() : undefined;
-    if (!tip || tip.tree === start.tree) return;
-    const changes = differences(
-      await this.repository.files(tip.tree),
-      await this.repository.files(start.tree),
-    );
-    await this.noteProtected(changes.filter(({ path }) => path !== this.repository.progress));
-  }
-
-  private async noteProtected(changes: Change[]): Promise<void> {
-    const paths = (await this.protectedAmong(changes)).map(({ path }) => this.repository.fromCwd(path));
-    Object.assign(this.patch, takenForUsers({ ...this.state, ...this.patch }, paths));
   }
 
   /**

@@ -4,32 +4,13 @@ import * as fs from "node:fs";
 import { join, posix } from "node:path";
 import { setImmediate as nextTick } from "node:timers/promises";
 import { statOf, WINDOWS } from "../../index.ts";
-import {
-  type Entries,
-  type Entry,
-  fieldsOf,
-  fromBytes,
-  gitQuoted,
-  isLink,
-  parentOf,
-  S_IFLNK,
-  UNCOVERED,
-} from "./entries.ts";
-import {
-  type Identity,
-  isOwnOutput,
-  lstatOf,
-  mayHaveLost,
-  movedIgnored,
-  type Origin,
-  piFiles,
-  whyUncovered,
-} from "./ignored.ts";
-import { Repository, runGit } from "./repository.ts";
+import { isOwnOutput, piFiles } from "../changes/project.ts";
+import { FILES_PER_TICK, lstatOf, RACY_MS } from "../util/files.ts";
+import { fieldsOf, fromBytes, runGit } from "../util/git.ts";
+import { type Entries, type Entry, gitQuoted, isLink, parentOf, S_IFLNK, UNCOVERED } from "./entries.ts";
+import { type Identity, mayHaveLost, movedIgnored, type Origin, whyUncovered } from "./ignored.ts";
+import { Repository } from "./repository.ts";
 
-/** A file this new may be written again within one tick of a coarse clock, so its times prove nothing. */
-export const RACY_MS = 2000;
-export const FILES_PER_TICK = 2000;
 const FILES_PER_READ = 500;
 
 /** A file as it was when it was last hashed. */

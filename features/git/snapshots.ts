@@ -3,10 +3,12 @@ import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { isFile, type State } from "../../index.ts";
-import { readJson } from "../util/files.ts";
+import { copyIndex } from "../changes/look.ts";
+import { isProgress, readJson, removeAll, writeJson } from "../util/files.ts";
 import {
   type Change,
   differences,
+  dropOrphans,
   type Entries,
   type Entry,
   fileMode,
@@ -15,7 +17,6 @@ import {
   type Snapshot,
 } from "./entries.ts";
 import { type Origin, originNow } from "./ignored.ts";
-import { TRACE_FOLDER } from "./moves.ts";
 import { adoptBareTree, originOfOlderRound } from "./older.ts";
 import { Repository } from "./repository.ts";
 import { type Hashed, Scan } from "./scan.ts";
@@ -44,9 +45,9 @@ export class Snapshots {
     origin.inodes = Array.from(this.hashed.values(), ({ stat }) => stat.ino);
     this.recent.clear();
     for (const name of fs.readdirSync(repository.folder))
-      if (name !== "index" && name !== TRACE_FOLDER) fs.rmSync(repository.privatePath(name));
+      if (name !== "index") removeAll(repository.privatePath(name));
     fs.writeFileSync(repository.privatePath("origin"), JSON.stringify(origin));
-    repository.copyIndex(repository.privatePath("staged"));
+    copyIndex(join(repository.gitFolder, "index"), repository.privatePath("staged"));
     return this.save(entries);
   }
 
@@ -90,8 +91,27 @@ export class Snapshots {
 
   /** The changes between two snapshots. The progress file and the loop's own output are never among them. */
   changes(before: Pick<Snapshot, "entries">, after: Snapshot): Change[] {
-    const exempt = [this.repository.progress, ...this.outputs];
-    return this.compare(before.entries, after.entries).filter(({ path }) => !exempt.includes(path));
+    const all = this.compare(before.entries, after.entries);
+    return all.filter(({ path }) => !isProgress(path) && !this.outputs.includes(path));
+  }
+
+  /**
+   * Gives `start` the old version of each file that a sparse checkout had left out, and that the round has written. Git
+   * no longer takes such a file for left out, so deleting it again would pass for a deletion.
+   */
+  async withSparseFiles(start: Snapshot, end: Snapshot): Promise<Snapshot> {
+    const { repository } = this;
+    const news = new Set(this.changes(start, end).flatMap(({ path, from }) => (from ? [] : path)));
+    if (news.size === 0 || !isFile(join(repository.gitFolder, "info/sparse-checkout"))) return start;
+    const listing = await repository.run(["ls-files", "-stz"], { index: repository.privatePath("staged") });
+    const entries = new Map(start.entries);
+    for (const [, mode = "", id = "", path = ""] of listing.matchAll(
+      /(?<![^\0])S (1[02]\d+) (\w+) 0\t([^\0]+)/g,
+    ))
+      if (news.has(path)) entries.set(path, { mode: fileMode(mode), id: await repository.smudged(path, id) });
+    if (entries.size === start.entries.size) return start;
+    dropOrphans(entries, end.entries);
+    return this.save(entries);
   }
 
   /** The files of HEAD and of the index as the round began. */
@@ -111,7 +131,7 @@ export class Snapshots {
 
   forget(): void {
     this.distrust();
-    fs.rmSync(this.repository.folder, { recursive: true, force: true });
+    removeAll(this.repository.folder);
   }
 
   /** After a round, several steps compare the same two snapshots. */
@@ -134,8 +154,7 @@ export class Snapshots {
 
   async amendOrigin(more: Partial<Origin>): Promise<void> {
     this.origin = { ...(await this.originOf()), ...more };
-    fs.writeFileSync(this.repository.privatePath("origin.new"), JSON.stringify(this.origin));
-    fs.renameSync(this.repository.privatePath("origin.new"), this.repository.privatePath("origin"));
+    writeJson(this.repository.privatePath("origin"), this.origin);
   }
 
   /** Reads the working tree. A file may vanish between being listed and being read, so one failure is not yet a fault. */

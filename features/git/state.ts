@@ -4,7 +4,6 @@ import { Count, defined, field, type Fields, Flag, orNull, type State, Text } fr
 import type { Progress } from "../rounds/progress.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
 import { listed } from "../util/text.ts";
-import { HeadMark } from "./moves.ts";
 
 /** The most paths that a list in the state remembers. */
 export const REMEMBERED_PATHS = 50;
@@ -14,18 +13,12 @@ const RoundSnapshots = Type.Object({ start: Text, end: Type.Optional(Text), last
 
 export const GIT_FIELDS = {
   tree: field(orNull(RoundSnapshots), "round"),
-  /** No tool has run since the latest snapshot, except on the files in `edits`. So any other change is the user's. */
-  betweenCalls: field(Flag, "start"),
   /** Each file that an edit tool has written since the latest snapshot, as the tool left it. Null while the call runs. */
   edits: field(Type.Record(Text, orNull(Type.Object({ mode: Count, id: Text }))), "round"),
-  headMark: field(orNull(HeadMark), "start"), // The user's moves of HEAD up to here are merged into the round's start.
   /** Each path in which an edit of the user's overlaps the round's, and a commit that holds the user's version. */
   overlaps: field(Type.Record(Text, Text), "round"),
-  /** Protected files, and files that define the check, whose change the loop took for the user's. */
-  usersEdits: field(Type.Array(Text), "start"),
   /** Under --protect, the snapshot from before the tool calls that answer a message, until their changes are undone. */
   beforeAnswer: field(Text, "start"),
-  answerMark: field(orNull(HeadMark), "start"), // Where HEAD was at `beforeAnswer`.
   /** The protected paths that were last put back after an answer, and the round in which the model is told so. */
   answerPutBack: field(orNull(Type.Object({ names: Text, round: Count })), "start"),
   ignoredAtStart: field(orNull(Text), "start"), // Git's ignore rules as the loop was turned on.
@@ -46,7 +39,7 @@ export const GIT_FIELDS = {
   lookedIn: field(Count, "start"), // The files were compared with the best version.
   admittedIn: field(Count, "start"), // The loop looked for other loops in the working tree.
   begunIn: field(Count, "start"), // The coming round got its first snapshot.
-  seenIn: field(Count, "start"), // The open round got its latest snapshot.
+  seenIn: field(Count, "start"), // The files had their latest look.
   asideIn: field(Count, "start"), // The open round's work was set aside.
 };
 
@@ -58,6 +51,8 @@ export const GIT_FINDINGS = {
   committed: Flag, // The round is in the chain.
   commit: Text, // The round's commit in the chain.
   takenBack: Flag, // The take-back is done.
+  /** The files that the take-back removed or reverted, and the commit that has them. No call has named the first `unnamed`. */
+  undone: Type.Object({ commit: Text, paths: Type.Array(Text), unnamed: Count }),
   intact: Flag, // The take-back found nothing that it could undo.
   strayed: Flag, // HEAD or the index still holds what was undone.
 };
@@ -82,30 +77,25 @@ export function goesBack({ options, found, tree, wish }: State): boolean {
   return Boolean(found.files) || tree.start !== tree.end;
 }
 
-export function filesFound(changed: string[], deleted: string[]): Findings {
-  const names = (paths: string[]): string | undefined => listed(paths) || undefined;
-  return { files: changed.length, names: names(changed), deleted: names(deleted) };
-}
+/** Whether the open round has snapshots, and the files are not set aside. */
+export const hasSnapshots = ({ tree, open, found }: State): boolean => Boolean(tree && open && !found.aside);
 
-/**
- * Records the protected or check-defining files whose change was taken for the user's. A background process of the
- * model's can make such a change too, so the ending names them.
- */
-export function takenForUsers(
-  { usersEdits }: Pick<State, "usersEdits">,
-  paths: string[],
-): Pick<State, "usersEdits"> {
-  return { usersEdits: [...new Set([...usersEdits, ...paths])].slice(0, REMEMBERED_PATHS) };
+/** Whether a tool call is the round's own work. Once its run has had its last snapshot, a call answers the user. */
+export const isRoundAtWork = (state: State): boolean => hasSnapshots(state) && !state.tree?.end;
+
+export function filesFound(files: { path: string; deleted: boolean }[]): Findings {
+  const names = (some: typeof files): string | undefined => listed(some.map(({ path }) => path)) || undefined;
+  return { files: files.length, names: names(files), deleted: names(files.filter(({ deleted }) => deleted)) };
 }
 
 export function judgeFiles(before: State, { row }: State, { undone }: Progress): Patch {
   const { options, found, setbacks, bestCommit } = before;
-  const { putBack, left } = found;
+  const { putBack, left, undone: files } = found;
   const isBest = row?.best || row?.fate === "kept";
   return {
     // Work that stayed without being ranked is not the version that the best was measured on.
     ...(options["keep-best"] && found.files && !row?.fate ? REMEASURE : {}),
-    row: row && defined({ ...row, putBack, left }),
+    row: row && defined({ ...row, putBack, left, undone: files }),
     bestCommit: (isBest && found.commit) || bestCommit,
     setbacks: undone ? setbacks + 1 : isBest ? 0 : setbacks,
   };

@@ -1,6 +1,8 @@
 // The work between rounds on the files, and when each piece is due.
 import { isOver, type Moment, type State } from "../../index.ts";
-import { countsFiles, hasGuards, keepsBest, takesCheckpoints } from "../options/table.ts";
+import { ChangeRecord } from "../changes/record.ts";
+import { isAnyCallOpen, watchesCalls } from "../changes/state.ts";
+import { hasGuards, keepsBest, takesCheckpoints } from "../options/table.ts";
 import type { Patch } from "../rounds/state.ts";
 import type { Task } from "../runtime/tasks.ts";
 import { service } from "../util/service.ts";
@@ -8,7 +10,7 @@ import { rivalLoop } from "./admit.ts";
 import { GuardedFiles } from "./guards.ts";
 import { ignoreRules } from "./ignored.ts";
 import { Repository } from "./repository.ts";
-import { goesBack } from "./state.ts";
+import { goesBack, hasSnapshots, isRoundAtWork } from "./state.ts";
 import { WorkingTree } from "./working-tree.ts";
 
 /** Whether the round's work has to be set aside, so that the best version can be measured anew. */
@@ -28,23 +30,33 @@ function onFiles(
   });
 }
 
-/** Records that the round's latest snapshot shows the files as they are in this epoch. */
+/** Records that the latest look shows the files as they are in this epoch. */
 const seen = (epoch: number): Patch => ({ seenIn: epoch, checkIn: 0, asideIn: 0 });
 
-/** Whether this process has run the round's check since the last snapshot, and that run is over. */
+/** Whether this process has run the check since the latest look, and that run is over. */
 function hasBeenChecked({ checkIn, checkIsOver }: State, { since, epoch }: Moment): boolean {
   return checkIn >= Math.max(since, 1) && (checkIsOver || checkIn !== epoch);
 }
 
-/**
- * Whether to find out which files a round changes. A round that repeats its calls may still get work done, so that is
- * needed before the loop slows down.
- */
-function looksAtFiles({ options, idle, toolless, needs }: State): boolean {
-  return countsFiles(options) || (idle > 0 && toolless === 0 && !needs);
-}
+/** Makes a task of a look at the files. */
+const look: Task["run"] = async (loop, state, { epoch }) => ({
+  ...(await service(loop, WorkingTree).look(state)),
+  ...seen(epoch),
+});
+
+const isUnseen = (state: State, { epoch }: Moment): boolean =>
+  Boolean(state.tree || watchesCalls(state)) && state.seenIn !== epoch;
 
 export const GIT_TASKS = {
+  firstLook: {
+    due: ({ stamped }, { ending }) => !stamped && !ending,
+    async run(loop, state): Promise<Patch> {
+      const record = service(loop, ChangeRecord);
+      await record.begin(state.iteration > state.base);
+      // A round that was left open keeps its account of who was at work.
+      return state.open ? { stamped: true } : { ...(await record.verdict(state)).next, stamped: true };
+    },
+  },
   noteIgnored: {
     due: ({ options, ignoredAtStart }) =>
       (takesCheckpoints(options) || options.review) && ignoredAtStart === null,
@@ -76,23 +88,37 @@ export const GIT_TASKS = {
     ),
   },
   capture: {
-    due: ({ outcome, tree }) => outcome && tree && !tree.end,
-    run: onFiles((files) => files.capture(), seen),
+    due: (state) => (state.outcome && isRoundAtWork(state)) || (state.stamped && isAnyCallOpen(state)),
+    run: look,
   },
-  recount: {
-    due: (state, moment) =>
-      isOver(state.outcome) && state.tree && !state.found.aside && hasBeenChecked(state, moment),
-    run: onFiles((files) => files.recount(), seen),
+  afterCheck: {
+    due: hasBeenChecked,
+    async run(loop, state, { epoch }): Promise<Patch> {
+      const tree = service(loop, WorkingTree);
+      const isGuarded = hasSnapshots(state) && isOver(state.outcome);
+      const patch = await (isGuarded
+        ? tree.perform(state, (files) => files.afterCheck())
+        : tree.look(state, "loop"));
+      return { ...patch, ...seen(epoch), begunIn: 0 };
+    },
   },
   resume: {
-    due: ({ tree, seenIn, found: { aside, committed, passed } }, { epoch }) =>
-      tree && !aside && !committed && passed === undefined && seenIn !== epoch,
-    run: onFiles((files) => files.resume(true), seen),
+    due: (state, moment) => {
+      const { aside, committed, passed } = state.found;
+      return (
+        !aside &&
+        !committed &&
+        passed === undefined &&
+        isUnseen(state, moment) &&
+        (state.tree || !moment.skipSlowWork)
+      );
+    },
+    run: look,
   },
   countFiles: {
     due: (state, { skipSlowWork }) =>
       state.found.files === undefined &&
-      (state.tree || (looksAtFiles(state) && !skipSlowWork && !state.found.counted)),
+      (state.tree || (watchesCalls(state) && !skipSlowWork && !state.found.counted)),
     async run(loop, state) {
       const patch = await service(loop, WorkingTree).countFiles(state);
       return { ...patch, found: { ...patch.found, counted: true } };
@@ -114,20 +140,19 @@ export const GIT_TASKS = {
     due: (state) => goesBack(state) && !state.found.takenBack,
     run: onFiles((files) => files.takeBack()),
   },
-  look: {
-    due: ({ options, lookedIn }, { epoch }) => keepsBest(options) && lookedIn !== epoch,
+  look: { due: (state, moment) => state.options.check && isUnseen(state, moment), run: look },
+  compareWithBest: {
+    due: (state, { epoch }) => keepsBest(state.options) && !hasSnapshots(state) && state.lookedIn !== epoch,
     run: onFiles(
-      (files) => files.look(),
+      (files) => files.compareWithBest(),
       (epoch) => ({ lookedIn: epoch }),
     ),
   },
   begin: {
-    due: (state, { epoch }) =>
-      (state.tree || looksAtFiles(state)) && (state.begunIn !== epoch || state.checkIn),
+    due: (state, { epoch }) => (state.tree || watchesCalls(state)) && state.begunIn !== epoch,
     run: async (loop, state, { epoch }) => ({
       ...(await service(loop, WorkingTree).begin(state)),
       begunIn: epoch,
-      checkIn: 0,
     }),
   },
 } satisfies Record<string, Task>;

@@ -1,4 +1,7 @@
-// Merges the user's edits and commits into the snapshot that a round began with, where no take-back undoes them.
+// Makes sure that no take-back undoes what is not the round's: it merges such changes into the snapshot that the round
+// began with, which is what a take-back restores. They are the user's edits and moves of HEAD, and changes of unknown
+// origin, which may be the user's.
+import type { Move } from "../changes/moves.ts";
 import {
   type Change,
   differences,
@@ -6,12 +9,10 @@ import {
   type Entries,
   type Entry,
   foldersAbove,
-  fromBytes,
   isBlob,
   isLink,
   isSame,
 } from "./entries.ts";
-import type { Move } from "./moves.ts";
 import { Repository } from "./repository.ts";
 
 const isRegular = (entry?: Entry): entry is Entry => isBlob(entry) && !isLink(entry);
@@ -106,8 +107,7 @@ export class UsersWork {
     if (!id || (id === held && mode === entry?.mode)) return entry;
     if (id === now?.id || id === (await this.asInGit(path, now))) return now;
     if (isLink(to)) return to;
-    const content = await this.repository.bytes(["cat-file", "--filters", `--path=${fromBytes(path)}`, id]);
-    return { id: await this.repository.store(content), mode };
+    return { id: await this.repository.smudged(path, id), mode };
   }
 
   /** The blob that `git add` would make of a file. */

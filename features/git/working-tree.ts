@@ -1,25 +1,19 @@
-// What is known of the working tree in this session, with checkpoints or without.
-import * as fs from "node:fs";
+// Looks at the files for the record of changes: by a snapshot while a round has them, and else by the cheap look.
 import * as Ai from "@earendil-works/pi-ai";
-import { LoopPart, oneLine, realPath, type State } from "../../index.ts";
-import { endsWhenMet, handsOver, hasGuards, takesCheckpoints } from "../options/table.ts";
+import { LoopPart, oneLine, type State } from "../../index.ts";
+import { ChangeRecord } from "../changes/record.ts";
+import { hasGuards, takesCheckpoints } from "../options/table.ts";
 import type { Patch } from "../rounds/state.ts";
-import { workingTreeOf } from "../util/files.ts";
+import { service } from "../util/service.ts";
 import { GuardedFiles } from "./guards.ts";
-import { clearTrace, GitTrace } from "./moves.ts";
 import { Repository } from "./repository.ts";
 import { Snapshots } from "./snapshots.ts";
-import { type ChangedFile, changedSince, type FileMark, markFiles } from "./stamps.ts";
-import { filesFound } from "./state.ts";
+import { filesFound, hasSnapshots } from "./state.ts";
 
-/** Runs the tasks on the working tree, and remembers the repository and the files between them. */
+/** Runs the work on the files, and remembers the repository and its snapshots in between. */
 export class WorkingTree extends LoopPart {
-  readonly trace = new GitTrace();
-  private opened?: Repository;
+  private readonly record = service(this.loop, ChangeRecord);
   private snapshots?: Snapshots;
-  /** The files as the round began, and as they were last looked at. */
-  private before?: FileMark;
-  private seen?: FileMark;
 
   /**
    * Does some work on the snapshots. Under --keep-best or --protect a failure holds the loop up. A bare --checkpoint
@@ -27,7 +21,7 @@ export class WorkingTree extends LoopPart {
    */
   async perform(state: State, work: (files: GuardedFiles) => Promise<unknown>): Promise<Patch> {
     try {
-      this.snapshots ??= new Snapshots(await this.repository());
+      this.snapshots ??= new Snapshots(await Repository.open(this.loop.ctx));
       const files = new GuardedFiles(this.loop, state, this.snapshots);
       await work(files);
       return files.patch;
@@ -41,69 +35,51 @@ export class WorkingTree extends LoopPart {
     }
   }
 
+  /** Gives all that has changed since the latest look its author. `by` is given after a check. */
+  async look(state: State, by?: "loop"): Promise<Patch> {
+    if (hasSnapshots(state)) return this.perform(state, (files) => files.look(by));
+    const verdict = await this.record.verdict(state, by);
+    await this.record.note(verdict);
+    // While a round is set aside its snapshots stand still, and the moves of HEAD wait for them.
+    return state.found.aside ? { ...verdict.next, headMark: state.headMark } : verdict.next;
+  }
+
+  /** Looks before a tool call. A call of `edit` or `write` is `named` after its file, and only that is looked at. */
+  async beforeCall(state: State, named?: string): Promise<Patch> {
+    const path = named && (await this.record.open()).looks.project.pathNamed(named);
+    const opened =
+      path && hasSnapshots(state) && (await this.perform(state, (files) => files.beforeEdit(path)));
+    if (path && (!opened || opened.edits))
+      return { ...opened, ...(await this.record.beforeWrite(state, path)) };
+    return { ...(await this.look(state)), betweenCalls: false };
+  }
+
+  /** Looks once the tool calls that ran side by side have all ended. */
+  async afterCalls(state: State): Promise<Patch> {
+    if (!state.betweenCalls) return this.look(state);
+    await this.record.noteOnly(state, state.writing, "model");
+    const edits = hasSnapshots(state) ? await this.perform(state, (files) => files.afterEdits()) : {};
+    return { ...edits, writing: [] };
+  }
+
+  /** Takes the look, and the snapshot, with which a round begins. */
   async begin(state: State): Promise<Patch> {
-    const { options, open } = state;
-    const marks = !takesCheckpoints(options) || handsOver(options);
-    if (marks) await this.mark();
-    if (!open) this.before = marks ? this.seen : undefined;
-    return takesCheckpoints(options) ? this.perform(state, (files) => files.begin()) : { tree: null };
+    if (hasSnapshots(state) && takesCheckpoints(state.options))
+      return this.perform(state, (files) => files.retry());
+    const verdict = await this.record.verdict(state);
+    const saved = takesCheckpoints(state.options) && (await this.perform(state, (files) => files.begin()));
+    await this.record.note(verdict);
+    if (!state.open) this.record.roundBegins();
+    return { ...verdict.next, ...(saved || { tree: null }) };
   }
 
   async countFiles(state: State): Promise<Patch> {
     if (state.tree) return this.perform(state, (files) => files.countFiles());
-    const { before } = this;
-    if (!before) return {};
-    this.before = undefined;
-    const changed = await changedSince(this.loop.ctx, before).catch(() => undefined);
-    const paths = (files: ChangedFile[]): string[] => files.map(({ path }) => path);
-    return changed
-      ? { found: filesFound(paths(changed), paths(changed.filter(({ deleted }) => deleted))) }
-      : {};
-  }
-
-  /** Whether a file may have changed since the last look. */
-  async haveChanged(): Promise<boolean> {
-    const changed = this.seen && (await changedSince(this.loop.ctx, this.seen).catch(() => undefined));
-    await this.mark();
-    return changed?.length !== 0;
-  }
-
-  async mark(): Promise<FileMark | undefined> {
-    return (this.seen = await markFiles(this.loop.ctx, this.seen).catch(() => undefined));
-  }
-
-  async repository(): Promise<Repository> {
-    return (this.opened ??= await Repository.open(this.loop.ctx));
-  }
-
-  /** Has git trace the processes that are started from now on. */
-  async beginTrace(): Promise<void> {
-    const { options } = this.loop.store.state;
-    if (!takesCheckpoints(options) && !(endsWhenMet(options) && workingTreeOf(realPath(this.loop.ctx.cwd))))
-      return;
-    try {
-      this.trace.begin(await this.repository());
-    } catch {
-      // Without a trace, no move of HEAD is known to be the user's.
-      this.loop.store.update((state) => ({ ...state, headMark: null, answerMark: null }));
-    }
-  }
-
-  async traced<Result>(work: () => Promise<Result>): Promise<Result> {
-    await this.beginTrace();
-    try {
-      return await work();
-    } finally {
-      this.trace.end();
-    }
-  }
-
-  clearTrace(): void {
-    if (this.opened) clearTrace(this.opened);
+    const files = this.record.ofRound(state.iteration);
+    return files ? { found: filesFound(files) } : {};
   }
 
   forget(): void {
     this.snapshots?.forget();
-    if (this.opened) fs.rmSync(this.opened.folder, { recursive: true, force: true });
   }
 }

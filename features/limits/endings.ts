@@ -1,6 +1,7 @@
 // Every way in which the loop ends, and its exit code.
 import { type Ending, type EndingRow, type Options, PLAIN_ENDINGS, RESUME } from "../../index.ts";
 import { endsWhenMet } from "../options/table.ts";
+import { BLOCK_WAITS, givesUpOnBlock } from "./blocks.ts";
 import { LIMIT_ENDINGS } from "./limits.ts";
 
 declare module "../../index.ts" {
@@ -28,6 +29,11 @@ const ROWS = {
   asked: {
     ...PLAIN_ENDINGS.asked,
     when: ({ phase, wish }): boolean => phase !== "running" && wish !== "pause",
+  },
+  blocked: {
+    says: "only you can lift what blocks the model",
+    when: (state): boolean => givesUpOnBlock(state) && state.blockedFor > BLOCK_WAITS.length,
+    exit: 3,
   },
   ...LIMIT_ENDINGS,
   overflow: { ...PLAIN_ENDINGS.overflow, exit: 1 },

@@ -80,6 +80,17 @@ export class HangDetector extends LoopPart {
     this.calls.set(toolCallId, { name, args: (args ?? {}) as Call["args"], startedAt: performance.now() });
   }
 
+  /** A tool that reports progress, as a subagent does, is not hung. A shell command may print for ever. */
+  toolProgressed({ toolCallId }: Pi.ToolExecutionUpdateEvent): void {
+    const call = this.calls.get(toolCallId);
+    if (call && typeof call.args.command !== "string") call.startedAt = performance.now();
+  }
+
+  /** The call that has been open longest. */
+  get openCall(): Pick<Call, "name" | "args"> | undefined {
+    return this.calls.values().next().value;
+  }
+
   toolEnded(event: Pi.ToolExecutionEndEvent): void {
     const { args } = this.calls.get(event.toolCallId) ?? {};
     if (!args) return;
@@ -152,6 +163,7 @@ export function hookHangs(loop: Loop): void {
     return errorMessage ? { message: { ...message, stopReason: "error" as const, errorMessage } } : undefined;
   });
   pi.on("tool_execution_start", (event) => steps.toolStarted(event));
+  pi.on("tool_execution_update", (event) => steps.toolProgressed(event));
   pi.on("tool_execution_end", (event) => steps.toolEnded(event));
   pi.on("ui_prompt_start", ({ title }) => steps.dialogChanged({ since: Date.now(), title }));
   pi.on("ui_prompt_end", () => steps.dialogChanged());

@@ -10,7 +10,7 @@ import {
 } from "../../index.ts";
 import { hasLimit, type LimitName } from "../options/table.ts";
 import type { Totals } from "../rounds/ledger.ts";
-import { clockTime } from "../util/text.ts";
+import { clockTime, roughly } from "../util/text.ts";
 
 declare module "../../index.ts" {
   interface Facts {
@@ -30,16 +30,27 @@ export const isLastRound = ({ iteration, base, options }: State): boolean =>
 interface LimitRow {
   reason: string; // The name of its ending, which is the `reason` of the result.
   used(state: State, usage: Usage): number;
+  amount(left: number): string; // What is left of it, in words.
   cuts?: EndingRow["cuts"]; // Without this, the running round may finish.
 }
 
 /** One row for each option of the group "Limits". If several are reached, the first is the ending. */
 const LIMITS = {
-  max: { reason: "rounds", used: answeredRounds },
+  max: { reason: "rounds", used: answeredRounds, amount: (left) => plural(left, "round") },
   // Tool calls that have been paid for may finish: money only stops the next request.
-  "max-cost": { reason: "cost", used: (_state, { totals }) => totals?.cost ?? 0, cuts: "request" },
-  "max-time": { reason: "time", used: ({ startedAt }, { now }) => (now - startedAt) / 1000, cuts: "now" },
-  patience: { reason: "plateau", used: ({ flat }) => flat },
+  "max-cost": {
+    reason: "cost",
+    used: (_state, { totals }) => totals?.cost ?? 0,
+    amount: (left) => `$${left.toFixed(2)}`,
+    cuts: "request",
+  },
+  "max-time": {
+    reason: "time",
+    used: ({ startedAt }, { now }) => (now - startedAt) / 1000,
+    amount: roughly,
+    cuts: "now",
+  },
+  patience: { reason: "plateau", used: ({ flat }) => flat, amount: (left) => plural(left, "round") },
 } as const satisfies Record<LimitName, LimitRow>;
 
 const LIMIT_ROWS = Object.entries(LIMITS) as [LimitName, LimitRow][];
@@ -59,6 +70,17 @@ export const LIMIT_ENDINGS = Object.fromEntries(
 export function isUsedUp(name: LimitName, state: State, usage: Usage): boolean {
   // A sum of cents in floating point can fall just short of the limit that it equals.
   return LIMITS[name].used(state, usage) >= (state.options[name] ?? Infinity) - 1e-9;
+}
+
+/** What is left of the limit of which the largest share is used. */
+export function nearestLimit(state: State, usage: Usage): string {
+  const shares = LIMIT_ROWS.flatMap(([name, row]) => {
+    const [limit, used] = [state.options[name], row.used(state, usage)];
+    return limit
+      ? { share: used / limit, text: `${row.amount(Math.max(0, limit - used))} left of --${name}` }
+      : [];
+  });
+  return shares.toSorted((a, b) => b.share - a.share)[0]?.text ?? "no limit";
 }
 
 /** What the notice at the start says of limits: that there is none, or that one is used up already. */

@@ -70,6 +70,7 @@ export const OPTIONS = {
     help: "have another model review the work",
     needs: ["check", "until-done", "until-claimed"],
   },
+  allow: { group: "Checking", kind: WORDS, help: "let the model change these tests", ...CHECKED },
   minimize: {
     group: "Scores",
     kind: METRIC,

@@ -4,6 +4,7 @@ import { Loop, type State } from "../../index.ts";
 import { isLastRound, isUsedUp } from "../limits/limits.ts";
 import { countsFiles } from "../options/table.ts";
 import { isWatching } from "../verify/watch.ts";
+import { compactionPays } from "./compaction.ts";
 
 /** Whether a check, a reviewer, a snapshot or a delay comes between two rounds. */
 export function pausesBetweenRounds({ options }: State): boolean {
@@ -21,7 +22,8 @@ function keepsContext(state: State): boolean {
  * Answers Pi's question. Pi expects an idle session to stay idle, but the loop knows that another round will come, and
  * often when.
  */
-export function hookCacheWarming({ pi, store, driver, tracker, features }: Loop): void {
+export function hookCacheWarming(loop: Loop): void {
+  const { pi, store, driver, tracker, features } = loop;
   let request = { sentAt: 0, refreshes: 0 };
   pi.on("turn_start", () => void (request = { sentAt: Date.now(), refreshes: 0 }));
   pi.on("cache_warming_decision", ({ warmCost, missCost }) => {
@@ -36,7 +38,7 @@ export function hookCacheWarming({ pi, store, driver, tracker, features }: Loop)
     const { totals } = store.current();
     const thenUsed = { ...totals, cost: totals.cost + toCome * warmCost };
 
-    const isNeeded = tracker.run.working ? !state.failure : keepsContext(state);
+    const isNeeded = tracker.run.working ? !state.failure : keepsContext(state) && !compactionPays(loop);
     const lastsUntilThen = neededAt === now || neededAt < request.sentAt + Ai.CACHE_WARMING_MAX_IDLE_AGE_MS;
     const pays = (request.refreshes - 1 + toCome) * warmCost < missCost;
     const limited =

@@ -16,3 +16,8 @@ export const HINTS: Record<Hint, HintRow> = {
   ...GIT_HINTS,
   ...UNSTICK_HINTS,
 };
+
+/** Hints that ask a question, to which words are a full answer. */
+export const QUESTIONS: Hint[] = ["blocked", "doubts"];
+/** Hints that push the model to act, each in its own way. It gets the first that applies, and none beside a question. */
+export const NUDGES: Hint[] = ["forceCall", "barren", "toolless", "failed", "rewritten", "idle", "unchanged"];

@@ -1,10 +1,10 @@
 // Keeps the rounds' results and the endings in the model's view once the instructions are retired, so that it can
 // answer questions about them.
 import * as Ai from "@earendil-works/pi-ai";
-import { isInstruction, joinTruthy, type Log, type MaybeText, type Message } from "../../index.ts";
+import { clip, isInstruction, joinTruthy, type Log, type MaybeText, type Message } from "../../index.ts";
 import { resultsOf } from "../rounds/results.ts";
 import type { Row } from "../rounds/state.ts";
-import { quotedLines } from "../util/text.ts";
+import { LONGEST_REPORT, quotedLines } from "../util/text.ts";
 
 function resultLine(row: Row): MaybeText {
   const results = joinTruthy(
@@ -22,7 +22,7 @@ function endingMessage({ at, text }: Log["endings"][number], results: MaybeText)
     "\n",
     results,
     "A loop of this session has ended. The user was told:",
-    quotedLines(text.replace(/\n+Next, .*$/, "")),
+    quotedLines(clip(text.replace(/\n+Next, .*$/, ""), LONGEST_REPORT)),
   );
   return { role: "custom", customType: "pi-loop-ending", content, display: false, timestamp: at };
 }

@@ -1,5 +1,13 @@
-// What the options add to an instruction.
-import { endlessRules, type InstructionParts, joinTruthy, type State } from "../../index.ts";
+// What the options add to an instruction, and what a block or a challenge takes out of it.
+import {
+  CALL_TO_ACT,
+  endlessRules,
+  hintText,
+  type InstructionParts,
+  joinTruthy,
+  type State,
+  WORK_RULES,
+} from "../../index.ts";
 import { gitAdvice } from "../git/words.ts";
 import { isLastRound } from "../limits/limits.ts";
 import { handsOver, hasLimit } from "../options/table.ts";
@@ -8,24 +16,34 @@ import { fileAdvice } from "../runtime/specification.ts";
 import { roomFor } from "../runtime/window.ts";
 import { PROGRESS_FILE } from "../util/files.ts";
 import { checkAdvice, resultsReport, rulesFor } from "../verify/instruction.ts";
+import { HINTS, NUDGES, QUESTIONS } from "./hints.ts";
 
-const LAST_ROUND = "This is the last round. Start nothing that you cannot finish, and leave things working.";
+const LAST_ROUND =
+  "This is the last round. Start nothing that you cannot finish, and leave things working. End with an account of the whole run, as that is the reply that the user reads.";
 const KEEP_PROGRESS = `Keep ${PROGRESS_FILE} current, newest last: what is done, decided and next. It outlives your context.`;
 
 export function instructionParts(state: State, window?: number): InstructionParts {
-  const { options } = state;
+  const { options, notes } = state;
   const isLast = isLastRound(state);
-  const endless = endlessRules(hasLimit(options) ? "a limit or the user ends" : undefined);
+  const [withinGoal = "", goesOn = ""] = endlessRules(
+    hasLimit(options) ? "a limit or the user ends" : undefined,
+  );
+  const endless = isLast ? [withinGoal] : [withinGoal, goesOn];
+  const isAsked = QUESTIONS.some((hint) => notes.includes(hint));
+  const nudge = isAsked ? undefined : NUDGES.find((hint) => notes.includes(hint));
+  const hints = notes.filter((hint) => hint === nudge || !NUDGES.includes(hint));
   return {
     report: resultsReport(state, roomFor(state, window)),
-    rules: joinTruthy("\n", rulesFor(state) || (!isLast && endless), ASK_FOR_NOTES),
+    rules: [...(isAsked ? [] : WORK_RULES), ...(rulesFor(state) ?? endless), ASK_FOR_NOTES],
     advice: joinTruthy(
       "\n\n",
       isLast && LAST_ROUND,
       checkAdvice(state),
       fileAdvice(state),
       handsOver(options) && KEEP_PROGRESS,
-      gitAdvice(state),
+      gitAdvice(state, isAsked),
+      !isAsked && CALL_TO_ACT,
     ),
+    hints: hints.map((hint) => HINTS[hint] && hintText(HINTS[hint], state, window)),
   };
 }

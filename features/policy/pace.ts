@@ -8,17 +8,20 @@ import {
   type State,
   waitSeconds,
 } from "../../index.ts";
+import { blockWait } from "../limits/blocks.ts";
 import { watchesUntil } from "../verify/watch.ts";
 import { isPoisoned } from "./handover.ts";
 
 export const IDLE_HINTS = {
   idle: {
     says: "The last rounds did nothing new. If you are waiting for something, wait inside one shell command instead of ending your turn.",
-    when: ({ claim }, { idle, row }) => idle >= IDLE_ROUNDS && !(claim === "blocked" && row?.files),
+    when: (_round, { idle }) => idle >= IDLE_ROUNDS,
   },
   blocked: {
-    says: "You reported a block. If it is a choice that is yours to make, assume something reasonable and record the assumption. Never get round a missing credential, permission or approval: leave that to the user, and turn to other work.",
+    says: ({ needs }) =>
+      `You reported a block${needs && `: "${needs}"`}. Find out only whether it still holds. If it does, say so again with LOOP_BLOCKED. If it does not, or is a choice that is yours to make, go on with the goal. Never get round a missing credential, permission or approval.`,
     when: ({ claim }) => claim === "blocked",
+    wait: blockWait,
   },
 } satisfies Record<string, HintRow>;
 

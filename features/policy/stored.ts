@@ -1,6 +1,7 @@
 // The stored format: the fields of all features, and which of them a record holds.
 import { Type } from "typebox";
 import { field, FIELDS, formatOf, orNull, OUTCOME, type State } from "../../index.ts";
+import { RECORD_FIELDS } from "../changes/state.ts";
 import { GIT_FIELDS, GIT_FINDINGS } from "../git/state.ts";
 import { OPTION_ROWS } from "../options/table.ts";
 import { MORE_OUTCOME, ROUND_FIELDS, ROUND_FINDINGS, ROW } from "../rounds/state.ts";
@@ -8,7 +9,8 @@ import { LOAN_FIELDS } from "../unstick/borrowed-model.ts";
 import { UNSTICK_FIELDS } from "../unstick/escalation.ts";
 import { VERIFY_FIELDS, VERIFY_FINDINGS } from "../verify/state.ts";
 import { isWatching } from "../verify/watch.ts";
-import { CHANGED_FIELDS } from "./changed.ts";
+import { CHANGES_FIELDS } from "./changes.ts";
+import { COMPACTION_FIELDS } from "./compaction.ts";
 
 const optional = (fields: Type.TProperties): Type.TProperties => Type.Partial(Type.Object(fields)).properties;
 const FINDINGS = optional({ ...ROUND_FINDINGS, ...VERIFY_FINDINGS, ...GIT_FINDINGS });
@@ -18,7 +20,9 @@ export const STORED = formatOf({
   ...FIELDS,
   ...ROUND_FIELDS,
   ...LOAN_FIELDS,
-  ...CHANGED_FIELDS,
+  ...RECORD_FIELDS,
+  ...CHANGES_FIELDS,
+  ...COMPACTION_FIELDS,
   ...VERIFY_FIELDS,
   ...GIT_FIELDS,
   ...UNSTICK_FIELDS,

@@ -29,7 +29,9 @@ export function turnedOn(before: State, goal: string, options: Options, now: num
   const unranked = { passed: undefined, score: undefined, best: undefined, fate: undefined };
   return patched(state, {
     remeasure: state.remeasure || (keepsBest(options) && (newCheck || !keepsBest(before.options))),
-    gathered: state.gathered && options.file === before.options.file,
+    gathered:
+      state.gathered &&
+      (["file", "allow", "protect"] as const).every((name) => options[name] === before.options[name]),
     notes: state.notes.filter((hint) => !(ended.includes("terms") && HINTS[hint]?.aboutGoal)),
     // The open round's claim was about the old goal, and its result came from the old check.
     outcome:

@@ -9,6 +9,7 @@ import {
   oneLine,
   type State,
 } from "../../index.ts";
+import { givesUpOnBlock } from "../limits/blocks.ts";
 import { HangDetector } from "../limits/hangs.ts";
 import { PLATEAU } from "../rounds/progress.ts";
 import { callUser } from "../runtime/notices.ts";
@@ -66,7 +67,14 @@ class Alarms extends LoopPart {
     }
   }
 
-  private ofIdling({ idle, needs }: State): void {
+  private ofIdling(state: State): void {
+    const { idle, needs, blockedFor } = state;
+    const waits = givesUpOnBlock(state) && blockedFor > 1;
+    if (this.loop.display.isNews("blocked", waits)) {
+      const text = `The model is blocked: ${needs}\nThe loop asks twice more within five minutes, and then ends. A message ends the wait.`;
+      callUser(this.loop, "blocked", text);
+    }
+    if (waits) return;
     if (!this.loop.display.isNews("idle", idle >= IDLE_ROUNDS)) return;
     const why = needs ? `The model is blocked: "${needs}".` : `${idle} rounds in a row did nothing new.`;
     callUser(

@@ -19,12 +19,12 @@ import { HINTS } from "../policy/hints.ts";
 import { pacedWait } from "../policy/pace.ts";
 import { resultsOf } from "../rounds/results.ts";
 import { isPaused, type Row } from "../rounds/state.ts";
-import { type Call, describeCall } from "../rounds/work.ts";
+import { describeCall } from "../rounds/work.ts";
 import { Tasks } from "../runtime/tasks.ts";
 import { service } from "../util/service.ts";
 import { roughly } from "../util/text.ts";
-import { isChallenged } from "../verify/doubts.ts";
-import { isTimedOut } from "../verify/state.ts";
+import { isChallenged } from "../verify/state.ts";
+import { Trials } from "../verify/trial.ts";
 import { isWatching } from "../verify/watch.ts";
 import { SHORTEST_REPORT } from "./table.ts";
 
@@ -44,29 +44,21 @@ export function startNotice({ store }: Loop, how: Start): string {
 }
 
 /** The round's number, as in `#12/50`. If --max was set below the rounds already run, it is left out. */
-function roundTag({ iteration, base, options: { max } }: State): string {
+export function roundTag({ iteration, base, options: { max } }: State): string {
   return joinTruthy("/", `∞ loop #${iteration}`, max && iteration <= base + max && `${base + max}`);
 }
 
-export function fullStatusLine(state: State, tools: Tools, cost: number, doing?: string): string {
-  const { options, check } = state;
-  return joinTruthy(
-    " · ",
-    statusLine(state, tools, doing, roundTag(state)),
-    ...(check ? resultsOf({ ...check, timedOut: isTimedOut(check) }) : []),
-    isChallenged(state) && `challenged: ${plural(state.doubtCount, "doubt")}`,
-    options["max-cost"] && dollars(cost, options),
-  );
-}
-
+/** The round, the results and the cost are in the panel. */
 export function statusNow(loop: Loop, doing?: string): string | undefined {
   const { store, driver, tracker } = loop;
-  const { state, log } = store;
+  const { state } = store;
   if (!driver.on)
     return driver.mode.is === "off" && isPaused(state) ? `∞ loop #${state.iteration} paused` : undefined;
   const held = doing === WAITING || service(loop, HangDetector).dialog || service(loop, Tasks).fault;
-  const activity = held ? WAITING : joinTruthy(" ", isWatching(state) && "watching", doing);
-  return fullStatusLine(state, tracker.tools, log.totals.cost, activity || undefined);
+  const step = service(loop, Trials).isRunning ? "trying your tests…" : doing;
+  const activity = held ? WAITING : joinTruthy(" ", isWatching(state) && "watching", step);
+  const line = statusLine(state, tracker.tools, activity || undefined, "∞ loop");
+  return joinTruthy(" · ", line, isChallenged(state) && `challenged: ${plural(state.doubtCount, "doubt")}`);
 }
 
 /** The line that print mode logs for a round. */
@@ -85,13 +77,9 @@ function roundLine(state: State, row: Row, tools: Tools, cost: number): string {
 
 /** In print mode, logs a line for each round, each error, each change of a watched check, and each minute of a round. */
 export function hookLog(loop: Loop): void {
-  const { pi, ctx, store, display, driver, tracker, events } = loop;
+  const { ctx, store, display, driver, tracker, events } = loop;
   if (ctx.hasUI) return;
-  let latestCall = "";
   let sentAt = 0;
-  pi.on("tool_execution_start", ({ toolName: name, args, parentToolCallId }) => {
-    if (!parentToolCallId) latestCall = describeCall({ name, args: (args ?? {}) as Call["args"] });
-  });
   events.on("judged", () => {
     const { state, log } = store;
     sentAt = 0;
@@ -99,21 +87,24 @@ export function hookLog(loop: Loop): void {
   });
   events.on("failed", ({ text }) => {
     const rest = pacedWait(store.state, HINTS);
-    const line = fullStatusLine(
+    const line = statusLine(
       store.state,
       tracker.tools,
-      store.log.totals.cost,
       rest ? countdown(rest) : undefined,
+      roundTag(store.state),
     );
     if (driver.on) display.say(`${line} · ${text}`);
   });
   events.on("shown", () => {
     const { state } = store;
     if (driver.mode.is !== "round") sentAt = 0;
-    else if (!sentAt) [sentAt, latestCall] = [Date.now(), ""];
+    else if (!sentAt) sentAt = Date.now();
     const minutes = sentAt && Math.floor((Date.now() - sentAt) / MINUTE_MS);
     if (display.isNews("minute", minutes)) {
-      display.say(`  round ${state.iteration}, ${minutes}m: ${latestCall || "no tool call yet"}`);
+      const { openCall } = service(loop, HangDetector);
+      display.say(
+        `  round ${state.iteration}, ${minutes}m: ${openCall ? describeCall(openCall) : "waiting for the model"}`,
+      );
     }
     const colour =
       state.checked && !state.open && (isWatching(state) ? "passes: watching" : "fails: working");

@@ -17,7 +17,7 @@ import { costSoFar, usedSoFar } from "../limits/limits.ts";
 import { countsFiles, echoOptions } from "../options/table.ts";
 import { standingOf } from "../remote/addresses.ts";
 import { addressee } from "../remote/reach.ts";
-import { earlierBlocks, notesText } from "../rounds/notes.ts";
+import { modelsNotes } from "../rounds/notes.ts";
 import { isPaused } from "../rounds/state.ts";
 import { type Screen, screenNow, withSummary } from "../runtime/notices.ts";
 import { clockTime, roughly } from "../util/text.ts";
@@ -28,14 +28,23 @@ import { roundsTable } from "./table.ts";
 /** Who drives the stored loop: this process, another one, or none. */
 type Runner = "here" | number | undefined;
 
-export function showStatus(loop: Loop): void {
+/** The most rounds, notes and blocks that are shown, unless the user asks for all. */
+const LATEST = 10;
+
+export function showStatus(loop: Loop, all: boolean): void {
   const { log, elsewhere } = addressee(loop, "/loop status", { reads: true });
   loop.display.say(
-    statusReport(log, Date.now(), loop.driver.on ? "here" : elsewhere?.owner.pid, screenNow()),
+    statusReport(
+      log,
+      Date.now(),
+      loop.driver.on ? "here" : elsewhere?.owner.pid,
+      screenNow(),
+      all ? Infinity : LATEST,
+    ),
   );
 }
 
-export function statusReport(log: Log, now: number, runner: Runner, screen: Screen): string {
+export function statusReport(log: Log, now: number, runner: Runner, screen: Screen, most = LATEST): string {
   const { state, totals } = log;
   if (!state.goal && runner) return `The loop runs in process ${runner}, whose session cannot be read.`;
   if (!state.goal) return "The loop is off and has no goal yet. See /loop help.";
@@ -73,10 +82,9 @@ export function statusReport(log: Log, now: number, runner: Runner, screen: Scre
   const text = joinTruthy(
     "\n\n",
     lines.join("\n"),
-    roundsTable(state, log.rows, screen.width, now),
+    roundsTable(state, log.rows, { width: screen.width, now, most }),
     gitCommands(state),
-    notesText(totals.notes),
-    earlierBlocks(state, totals),
+    ...modelsNotes(state, totals, most),
   );
   const reason = !runner && state.phase === "off" && !isPaused(state) && facts["Last stop"];
   return withSummary(

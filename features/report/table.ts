@@ -2,11 +2,11 @@
 import { stripVTControlCharacters } from "node:util";
 import * as Tui from "@earendil-works/pi-tui";
 import { joinTruthy, plural, type State } from "../../index.ts";
+import { restoreCommand } from "../git/words.ts";
 import { mark } from "../rounds/results.ts";
 import { FATES, type Row } from "../rounds/state.ts";
-import { clockTime, roughly } from "../util/text.ts";
+import { clockTime, roughly, someOf } from "../util/text.ts";
 
-const ROUNDS_IN_TABLE = 10;
 /** The table shows a round's report only if this many characters of it fit. */
 export const SHORTEST_REPORT = 20;
 
@@ -22,15 +22,19 @@ function aligned(rows: Partial<Row>[], columns: Record<string, Column>): string[
   return Array.from({ length: rows.length + 1 }, (_, i) => shown.map((cells) => cells[i]).join(""));
 }
 
-/** The last rounds. With `now`, as in `/loop status`, it has clock times. */
-export function roundsTable({ base, baseline }: State, rows: Row[], width: number, now?: number): string {
+/** The last rounds, up to `most`, and what they have deleted or lost to a take-back. */
+export function roundsTable(
+  { base, baseline }: State,
+  rows: Row[],
+  { width, now, most }: { width: number; now: number; most: number },
+): string {
   if (rows.length === 0) return "";
-  const shown: Partial<Row>[] = rows.slice(-ROUNDS_IN_TABLE);
+  const shown: Partial<Row>[] = rows.slice(-most);
   const first = shown.findIndex(({ round = 0 }) => round > base);
   if (baseline?.score !== undefined) shown.splice(Math.max(0, first), 0, baseline);
   const [titles = "", ...cells] = aligned(shown, {
     Round: ({ round }) => round ?? "start",
-    At: ({ at }) => (now && at ? clockTime(at, now) : undefined),
+    At: ({ at }) => at && clockTime(at, now),
     Time: ({ seconds }) => seconds !== undefined && roughly(seconds),
     Cost: ({ cost }) => cost !== undefined && `$${cost.toFixed(2)}`,
     Check: ({ passed, timedOut }) =>
@@ -40,20 +44,25 @@ export function roundsTable({ base, baseline }: State, rows: Row[], width: numbe
     Files: ({ files }) => files,
   });
   // Where the figures leave a report no room, it gets a line of its own.
-  const below = now && titles.length > width - SHORTEST_REPORT;
+  const below = titles.length > width - SHORTEST_REPORT;
   const lines = shown.flatMap(({ report = "" }, i) =>
     below ? [cells[i] ?? "", `  ${report}`] : [`${cells[i]}${report}`],
   );
   const fitted = [titles + (below ? "" : "Report"), ...lines].map((line) =>
     stripVTControlCharacters(Tui.truncateToWidth(line.trimEnd(), width, "…")),
   );
-  const left = rows.length - ROUNDS_IN_TABLE;
+  const left = rows.length - most;
   const starred = cells.some((text) => text.includes("*"));
-  const legend = joinTruthy("; ", starred && "* a new best", left > 0 && `${left} more not shown`);
-  const deletions = rows
-    .filter(({ deleted }) => deleted)
-    .map(({ round, deleted }) => `Round ${round} deleted ${deleted}`);
-  const older = deletions.length - ROUNDS_IN_TABLE;
+  const legend = joinTruthy("; ", starred && "* a new best", left > 0 && `${left} more in /loop status all`);
+  const deletions = rows.flatMap(({ round, deleted }) =>
+    deleted ? `Round ${round} deleted ${deleted}` : [],
+  );
+  const older = deletions.length - most;
   const more = older > 0 && `${plural(older, "earlier round")} deleted files too`;
-  return joinTruthy("\n", ...fitted, legend, more, ...deletions.slice(-ROUNDS_IN_TABLE));
+  const takenBack = (most < Infinity ? [] : rows).map(
+    ({ round, undone }) =>
+      undone?.paths.length &&
+      `Taken back from round ${round}: ${someOf(undone.paths, Infinity)}\n  ${restoreCommand(undone.commit)}`,
+  );
+  return joinTruthy("\n", ...fitted, legend, more, ...deletions.slice(-most), ...takenBack);
 }

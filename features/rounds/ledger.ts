@@ -6,10 +6,13 @@ import { type Note, notesIn } from "./notes.ts";
 import type { Row } from "./state.ts";
 import { costOf, typedByUser } from "./work.ts";
 
-/** The kind of usage that holds an estimated cost, and the type of entry that holds a notice. */
+/** The kind of usage that holds an estimated cost, and the types of entry for a notice and for what follows a summary. */
 export const ESTIMATE = "pi-loop-estimate";
 export const NOTICE_ENTRY = "pi-loop-notice";
-const KEPT_MESSAGES = 30;
+export const MEMORY_ENTRY = "pi-loop-memory";
+const KEPT_MESSAGES = 300;
+/** By this request after a start or a compaction, the model has read what it works on. */
+const FLOOR_REQUEST = 20;
 
 /** The counts since the loop was last turned on. */
 export interface Totals {
@@ -18,6 +21,8 @@ export interface Totals {
   errors: number;
   compactions: number;
   handovers: number;
+  /** Since the last compaction: the answered requests, and the context's tokens at the latest and at FLOOR_REQUEST. */
+  context: { requests: number; size: number; floor: number };
   endedAt: number; // When the loop ended, or was last seen at work.
   rows: Row[];
   notes: Note[]; // The model's notes for the user, each once.
@@ -26,7 +31,7 @@ export interface Totals {
   scores: number[]; // The score of each measurement, if the check gives scores.
 }
 
-interface Said {
+interface UsersMessage {
   text: string;
   round: number;
   at: number;
@@ -36,13 +41,16 @@ interface Said {
 declare module "../../index.ts" {
   interface Log {
     earlier: State; // The state before the latest entry.
-    said: Said[]; // The user's latest messages.
+    said: UsersMessage[]; // The user's latest messages.
     beforeGoal?: { id: string; round?: number }; // The last entry before work on the goal began.
     rows: Row[]; // Every judged round of the session.
     endings: { at: number; text: string }[]; // What the user was told as each loop of the session ended.
+    memories: Map<number, string>; // The text that follows each summary of Pi's, by the summary's time.
     totals: Totals;
   }
 }
+
+const NEW_CONTEXT = { requests: 0, size: 0, floor: 0 };
 
 function noTotals(): Totals {
   return {
@@ -50,6 +58,7 @@ function noTotals(): Totals {
     errors: 0,
     compactions: 0,
     handovers: 0,
+    context: NEW_CONTEXT,
     endedAt: 0,
     rows: [],
     notes: [],
@@ -65,6 +74,7 @@ export function emptyLedger(format: Format): Partial<Log> {
     said: [],
     rows: [],
     endings: [],
+    memories: new Map(),
     totals: noTotals(),
   };
 }
@@ -78,6 +88,11 @@ export function foldLedger(log: Log, entry: Pi.SessionEntry, change?: Partial<St
     const { ending, text } = (entry.data ?? {}) as { ending?: boolean; text?: string };
     if (ending && text) log.endings.push({ at: Date.parse(entry.timestamp), text });
   }
+  if (entry.type === "custom" && entry.customType === MEMORY_ENTRY) {
+    const { summaryAt = 0, text = "" } = (entry.data ?? {}) as { summaryAt?: number; text?: string };
+    log.memories.set(summaryAt, text);
+  }
+  if (entry.type === "compaction") log.totals.context = NEW_CONTEXT;
   if (entry.type === "message") foldMessage(log, entry.message);
   if (log.state.phase !== "off") foldTotals(log, entry);
   log.earlier = log.state;
@@ -115,10 +130,14 @@ function foldTotals({ totals, state }: Log, entry: Pi.SessionEntry): void {
   if (entry.type !== "message") return;
   totals.endedAt = Date.parse(entry.timestamp);
   if (entry.message.role !== "assistant") return;
-  const { stopReason, content } = entry.message;
+  const { stopReason, content, usage } = entry.message;
   if (stopReason === "error") totals.errors++;
   // The last line of a reply that broke off may be only a beginning.
   const whole = stopReason !== "error" && stopReason !== "aborted";
+  if (whole) {
+    const [requests, size] = [totals.context.requests + 1, Pi.calculateContextTokens(usage)];
+    totals.context = { requests, size, floor: requests === FLOOR_REQUEST ? size : totals.context.floor };
+  }
   const reply = Ai.contentText(content);
   for (const text of notesIn(whole ? reply : reply.slice(0, reply.lastIndexOf("\n") + 1))) {
     if (!totals.notes.some((note) => note.text === text)) totals.notes.push({ round: state.iteration, text });

@@ -14,8 +14,6 @@ export interface Note {
 }
 
 const LIST_ITEM = /^(\s*)(?:[-*+•]|\d+[.)]) /;
-/** With more than twice this many blocks, the ending names only this many of the first and of the last. */
-const NAMED_BLOCKS = 5;
 
 /**
  * The list that belongs to a note's line: one that follows a colon or comes directly after the line, and is not the
@@ -52,14 +50,23 @@ export function noteLines(notes: Note[]): string[] {
   return notes.map(({ round, text }) => `- Round ${round}: ${text.replaceAll("\n", "\n  ")}`);
 }
 
-export function notesText(notes: Note[]): MaybeText {
-  return notes.length > 0 && joinTruthy("\n", "The model's notes:", ...noteLines(notes));
-}
-
-/** The blocks that the model has reported and then left, by turning to other work. */
-export function earlierBlocks({ needs }: State, { blocks }: { blocks: Note[] }): MaybeText {
-  const lines = noteLines(blocks.filter(({ text }) => text !== needs));
-  const between = lines.length - 2 * NAMED_BLOCKS;
-  if (between > 1) lines.splice(NAMED_BLOCKS, between, `- ${between} more, which are in the stored result`);
-  return lines.length > 0 && joinTruthy("\n", "Earlier, the model was blocked by:", ...lines);
+/** The latest notes, and the latest blocks that the model has left by turning to other work. Each is cut to `each` characters. */
+export function modelsNotes(
+  { needs }: State,
+  { notes, blocks }: { notes: Note[]; blocks: Note[] },
+  most: number,
+  each = Infinity,
+): MaybeText[] {
+  const latest = (title: string, all: Note[]): MaybeText => {
+    const more = all.length > most ? ` (${most} of ${all.length}; /loop status all has all)` : "";
+    const lines = noteLines(all.slice(-most)).map((line) => clip(line, each));
+    return all.length > 0 && joinTruthy("\n", `${title}${more}:`, ...lines);
+  };
+  return [
+    latest("The model's notes", notes),
+    latest(
+      "Earlier, the model was blocked by",
+      blocks.filter(({ text }) => text !== needs),
+    ),
+  ];
 }

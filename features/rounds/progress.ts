@@ -24,7 +24,8 @@ export function progressOf({ options, found, tree, setbacks }: State): Progress 
   };
 }
 
-/** Whether all calls and results of the round have been seen lately, and have left no change behind. */
+/** Whether the round has left no change behind, and has only got results that it had seen, or filled its context again and again. */
 export function didNothingNew({ outcome, found }: State, { undone }: Progress): boolean {
-  return Boolean(outcome?.repeated && (!found.files || undone));
+  const learntNothing = outcome?.repeated || (outcome?.cut === "overflowing" && !outcome.edited);
+  return Boolean(learntNothing && (!found.files || undone));
 }

@@ -61,7 +61,7 @@ export function headline(reply: string): string {
   return oneLine(lines.find(saysSomething) ?? lines[0] ?? "", SUBJECT);
 }
 
-const withoutMarkup = (line: string): string =>
+export const withoutMarkup = (line: string): string =>
   line.slice(0, LONGEST_REPORT).replace(/^\s*(?:(?:#+|[-*+•>]|\d+[.)])\s+)*|\*\*/g, "");
 
 const ANY_MARKER = /[*_`]{0,3}(?:LOOP_(?:DONE|BLOCKED|NOTE)|<promise> *COMPLETE *<\/promise>)[*_`:.]{0,5} ?/g;

@@ -1,6 +1,6 @@
 // The one rule for when two calls, two rounds or two failures of the check are the same.
 import { hash } from "node:crypto";
-import { isProgress } from "../util/files.ts";
+import { isProgress, PROGRESS_FILE } from "../util/files.ts";
 import { type Call, editedPath } from "./work.ts";
 
 const TIMING = /(?<![\d.])[\d.]+ ?(?:[mµun]?s|secs?|seconds?)\b|duration_ms:? [\d.]+/;
@@ -42,19 +42,18 @@ function fingerprint({ name, args, result }: Call): string {
 }
 
 /**
- * Whether a call only writes the progress file. The instruction asks for that every round, so it is no sign of
- * progress.
+ * The fingerprints of a round's calls. The progress file is no work and no news: a call that only reads or writes it
+ * is left out, and a command that also does so counts by its result alone.
  */
-function keepsProgress({ args }: Call): boolean {
-  if (typeof args.path === "string") return isProgress(args.path);
-  const writer = /^(?:echo|printf|cat)\b[^>\n]*>>? *(\S+)(?: *<<|\s*$)/;
-  return isProgress(writer.exec(String(args.command))?.[1] ?? "");
-}
-
-/** The fingerprints of a round's calls. */
-export function workOf(calls: Call[], skipProgress: boolean): string[] {
-  const others = skipProgress ? calls.filter((call) => !keepsProgress(call)) : [];
-  return [...new Set((others.length > 0 ? others : calls).map(fingerprint))];
+export function workOf(calls: Call[]): string[] {
+  const fingerprints = calls.flatMap((call) => {
+    const { path, command } = call.args;
+    if (typeof path === "string") return isProgress(path) ? [] : fingerprint(call);
+    if (!String(command).includes(PROGRESS_FILE)) return fingerprint(call);
+    const withoutText = String(command).replace(/<<[^]*|"[^"]*"|'[^']*'/g, "");
+    return /[;&|\n]/.test(withoutText.trim()) ? fingerprint({ ...call, args: {} }) : [];
+  });
+  return [...new Set(fingerprints)];
 }
 
 /** The most calls that make a short cycle. */

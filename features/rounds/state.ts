@@ -27,6 +27,7 @@ export const ROUND_FINDINGS = {
   deleted: Text, // The names of those that it deleted.
   fate: Fate, // Whether the round's work is to be kept or taken back. In a row: whether it was.
   unfinished: Flag, // A limit or a stop has cut the round short.
+  answers: Flag, // The round has answered a challenge.
   unguarded: Flag, // The loop had to end although a task that guards this round kept failing.
 };
 /** What the tasks after a round find out about it. Most are due while their field is missing. */
@@ -43,6 +44,7 @@ export const ROUND_FIELDS = {
   wipe: field(Flag, "start"), // A handover goes before the coming instruction.
   toolless: field(Count, "start"), // Rounds in a row without a tool call.
   needs: field(Text, "start"), // What the model said in the last round that it is blocked by.
+  blockedFor: field(Count, "start"), // Rounds in a row that reported a block.
   productive: field(Count, "start"), // Rounds that changed a file or set a best.
   interventions: field(Type.Record(Text, Count), "start"), // How often each hint that has `counts` was given.
 };

@@ -1,8 +1,10 @@
 // Print mode: keeps Pi alive while the loop runs, and gives the exit code.
+import * as fs from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import * as Ai from "@earendil-works/pi-ai";
 import * as Pi from "@earendil-works/pi-coding-agent";
 import {
+  attempt,
   COMMAND,
   CREDIT,
   errorKind,
@@ -63,6 +65,7 @@ export const isGone = ({ ctx, driver }: Loop): boolean => driver.mode.is === "cl
 export class Headless extends LoopPart {
   private ofCommand?: number;
   private ofEnding = 0;
+  private beforeReply = "";
   /** The prompt on Pi's command line, until it has come. */
   private firstPrompt?: string;
   /** The whole command, if the user left out its quotes and the shell has split it into several prompts. */
@@ -106,8 +109,10 @@ export class Headless extends LoopPart {
     this.ofCommand = code;
   }
 
-  loopEnded(code: number): void {
+  /** `beforeReply` goes to stdout before the last reply, if Pi prints that. */
+  loopEnded(code: number, beforeReply: string): void {
     this.ofEnding = code;
+    this.beforeReply = beforeReply;
   }
 
   /**
@@ -126,6 +131,9 @@ export class Headless extends LoopPart {
     const { timestamp = Infinity, stopReason } = store.lastReply() ?? {};
     // For a reply that a limit has cut, Pi would print "This operation was aborted" after the ending.
     const oldReply = ctx.mode === "print" && (timestamp < openedAt || stopReason === "aborted");
+    // Pi turns what an extension writes to process.stdout over to stderr.
+    if (ctx.mode === "print" && !oldReply) attempt(() => fs.writeSync(1, this.beforeReply));
+    this.beforeReply = "";
     if (!this.unquoted && (!oldReply || promptsAtStart().length > 1)) return exitWith(code);
     quitWith(code);
     await sleep(LONGEST_TIMER * 1000);

@@ -35,7 +35,8 @@ declare module "../../index.ts" {
 
 export function judgeStuck(before: State, afterRound: State, progress: Progress): Patch {
   const { outcome, found, options } = before;
-  if (!outcome || !unsticks(options)) return { stuck: 0, barren: 0 };
+  // A blocked model is not stuck: no strategy helps where only the user can.
+  if (!outcome || !unsticks(options) || outcome.claim === "blocked") return { stuck: 0, barren: 0 };
   const changed = Boolean(found.files ?? outcome.edited);
   const barren = changed || progress.gained ? 0 : before.barren + 1;
   const looping =
@@ -73,7 +74,7 @@ export const UNSTICK_HINTS = {
     when: ({ cut }) => cut === "degenerate",
   },
   barren: {
-    says: "Many rounds have changed no file and set no best score. Produce something tangible now.",
+    says: "Many rounds have changed no file and set no best score. If work is left, produce something tangible now.",
     when: (_round, { barren }) => barren >= BARREN_ROUNDS,
   },
   rethink: strategy(0, "Try a different approach."),

@@ -1,11 +1,12 @@
 // --unstick within a round: cuts it short when it repeats itself, and changes what is requested.
 import * as Ai from "@earendil-works/pi-ai";
 import { isInstruction, Loop, type Message, NO_REPLY, type State, statusIn } from "../../index.ts";
-import { WorkingTree } from "../git/working-tree.ts";
+import { ChangeRecord } from "../changes/record.ts";
 import { HangDetector } from "../limits/hangs.ts";
 import { unsticks } from "../options/table.ts";
 import type { Patch } from "../rounds/state.ts";
 import { service } from "../util/service.ts";
+import { isChallenged } from "../verify/state.ts";
 import { feedStream, isDegenerate, NEW_STREAM, REPEATS, runDetector, STREAM } from "./detectors.ts";
 import { PENALTY } from "./escalation.ts";
 
@@ -23,18 +24,6 @@ class Repetition {
     if (event.type !== "toolcall_delta") this.stream = feedStream(this.stream, event.delta);
     return this.runs(event.delta) || isDegenerate(this.stream);
   }
-}
-
-/**
- * Whether the model keeps making one call. A test that is rerun between edits by shell commands does not count, so the
- * files are looked at too.
- */
-async function repeatsCall(loop: Loop): Promise<boolean> {
-  const { repeats, ended } = service(loop, HangDetector);
-  if (!ended || ended.times < REPEATS.call) return false;
-  if (ended.inARow >= REPEATS.call || !(await service(loop, WorkingTree).haveChanged())) return true;
-  repeats.filesChanged();
-  return false;
 }
 
 /** A weak model copies its own replies, so it is not shown those that were a whole round without a tool call. */
@@ -66,11 +55,13 @@ function requiringCall(api: string, { tools, thinking, config }: Payload): objec
 }
 
 function unstickingPayload({ driver, store, tracker, ctx }: Loop, payload: Payload): object | undefined {
-  const { options, iteration, toolless, penaltyUntil, unforced, loan, failure } = store.state;
+  const { options, iteration, toolless, penaltyUntil, unforced, loan, failure, needs } = store.state;
   // Whatever its status, an error that comes again may be about these fields.
   if (!driver.on || !unsticks(options) || loan || (failure?.repeats ?? 0) > 1) return undefined;
   const api = ctx.model?.api ?? "";
-  const forces = driver.mode.is === "round" && toolless > 0 && tracker.tools.count === 0 && !unforced;
+  const isAsked = needs || isChallenged(store.state);
+  const forces =
+    driver.mode.is === "round" && toolless > 0 && !isAsked && tracker.tools.count === 0 && !unforced;
   const penalises = iteration <= penaltyUntil && api === "openai-completions";
   return {
     ...payload,
@@ -107,7 +98,14 @@ export function hookUnstick(loop: Loop): void {
 
 export function hookRepeatedCalls(loop: Loop): void {
   const { pi, driver } = loop;
-  pi.on("tool_execution_end", async ({ parentToolCallId }) => {
-    if (isWatched(loop) && !parentToolCallId && (await repeatsCall(loop))) driver.cut("repeating");
+  const steps = service(loop, HangDetector);
+  // A test that is run again between edits is no repeat, even if shell commands make the edits.
+  service(loop, ChangeRecord).followers.push((writerOf, paths) => {
+    if (paths?.some((path) => writerOf(path) === "model") ?? true) steps.repeats.filesChanged();
+  });
+  pi.on("tool_execution_end", ({ parentToolCallId }) => {
+    const { times = 0, inARow = 0 } = steps.ended ?? {};
+    if (isWatched(loop) && !parentToolCallId && Math.max(times, inARow) >= REPEATS.call)
+      driver.cut("repeating");
   });
 }

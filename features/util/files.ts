@@ -7,9 +7,18 @@ import * as Pi from "@earendil-works/pi-coding-agent";
 import { attempt, fromJson, realPath, statOf } from "../../index.ts";
 
 export const PROGRESS_FILE = "PROGRESS.md";
+/** A file that is being restored has this name until it is whole. */
+export const HALF_WRITTEN = ".pi-loop-restoring";
+/** The names of folders that a tool makes again, and in which nobody keeps files of their own. */
+export const REBUILT = /^(?:node_modules|__pycache__)$/;
+/** A file this new may be written again within one tick of a coarse clock, so its times prove nothing. */
+export const RACY_MS = 2000;
+/** Work on many files lets Pi's other work in after so many. */
+export const FILES_PER_TICK = 2000;
 
+/** The model's progress file is never a change, wherever it keeps it. */
 export function isProgress(path: string): boolean {
-  return path.split(/[/\\]/).at(-1) === PROGRESS_FILE;
+  return path.endsWith(PROGRESS_FILE) && basename(path) === PROGRESS_FILE;
 }
 
 export function expandPath(cwd: string, path: string): string {
@@ -22,6 +31,14 @@ export const relativePath = (from: string, to: string): string => withSlashes(re
 
 export function namesIn(folder: fs.PathLike): string[] {
   return attempt(() => fs.readdirSync(folder, "latin1")) ?? [];
+}
+
+export function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined {
+  try {
+    return fs.lstatSync(path, { throwIfNoEntry: false });
+  } catch (error) {
+    return (error as NodeJS.ErrnoException).code === "ENOTDIR" ? undefined : "unreadable";
+  }
 }
 
 /** The real path of a file that need not exist yet. */
@@ -42,19 +59,24 @@ export function workingTreeOf(folder: string): string | undefined {
   return dirname(folder) === folder ? undefined : workingTreeOf(dirname(folder));
 }
 
-/** The root of the working tree that a folder is in, where a submodule belongs to the tree whose .gitmodules lists it. */
+/** The paths of a working tree's submodules that are checked out. */
+export function submodulesOf(tree: string): string[] {
+  const modules = peek(join(tree, ".gitmodules"), "start", Infinity).toString();
+  const paths = Array.from(modules.matchAll(/^\s*path\s*=\s*"?(.*?)"?\s*$/gm), ([, path = ""]) => path);
+  return paths.filter((path) => !/^[./]*$|\.\.\//.test(path) && fs.existsSync(join(tree, path, ".git")));
+}
+
+/** The root of the working tree that a folder is in, where a submodule belongs to the tree around it. */
 export function outerTreeOf(folder: string): string | undefined {
   const tree = workingTreeOf(folder);
   const outer = tree && workingTreeOf(dirname(tree));
   if (!tree || !outer || outer === tree) return tree;
-  const modules = peek(join(outer, ".gitmodules"), "start", Infinity).toString();
-  const paths = Array.from(modules.matchAll(/^\s*path\s*=\s*"?(.*?)"?\s*$/gm), ([, path]) => path);
-  return paths.includes(relativePath(outer, tree)) ? outerTreeOf(outer) : tree;
+  return submodulesOf(outer).includes(relativePath(outer, tree)) ? outerTreeOf(outer) : tree;
 }
 
 /** Whether a path is in the project once its links are followed: in the working tree or, without git, in `cwd`. */
 export function isInside(cwd: string, path: string): boolean {
-  const root = workingTreeOf(realPath(cwd)) ?? realPath(cwd);
+  const root = outerTreeOf(realPath(cwd)) ?? realPath(cwd);
   return isBelow(root, trueName(resolve(cwd, path)));
 }
 
@@ -81,6 +103,14 @@ export function peek(path: string, end: "start" | "end", bytes: number): Buffer 
 export function readJson<Content>(path: string): Content | undefined {
   return fromJson(peek(path, "start", Infinity).toString()) as Content | undefined;
 }
+
+/** Writes a JSON file by way of a draft, so that a crash leaves the old content or the new. */
+export function writeJson(path: string, content: unknown, { flush = false } = {}): void {
+  fs.writeFileSync(`${path}.new`, JSON.stringify(content), { flush });
+  fs.renameSync(`${path}.new`, path);
+}
+
+export const removeAll = (path: string): void => fs.rmSync(path, { recursive: true, force: true });
 
 /** A path outside the project for what the loop keeps of it. Two projects may use one session id. */
 export function privateFile({ sessionManager, cwd }: Pi.ExtensionContext): string {

@@ -1,5 +1,5 @@
 // Small pieces of text that many features read or write.
-import { oneLine, UNIT_SECONDS } from "../../index.ts";
+import { clip, LINE, oneLine, UNIT_SECONDS } from "../../index.ts";
 
 /**
  * The most characters of names or a line inside a message, of a commit's subject, of a report, and of a line on the
@@ -16,6 +16,22 @@ export function tail(text: string, most: number): string {
 
 export function listed(paths: string[]): string {
   return oneLine([...new Set(paths)].join(", "), QUOTED);
+}
+
+/** The first few of some names, and how many more there are of a `total`. */
+export function someOf(names: string[], most: number, total = names.length): string {
+  const shown = names.slice(0, most).map((name) => oneLine(name));
+  return shown.join(", ") + (total > shown.length ? `, and ${total - shown.length} more` : "");
+}
+
+/** The newest items that fit in `most` characters, in their order. Each is cut to `each`, but to no less than a line. */
+export function newest(items: string[], each: number, most: number): string {
+  let text = "";
+  for (const item of items.toReversed()) {
+    const line = `${clip(item, Math.max(LINE, each))}\n`;
+    if (text.length + line.length <= most) text = line + text;
+  }
+  return text.trimEnd();
 }
 
 export const quotedLines = (text: string): string => text.replace(/^/gm, "> ");

@@ -1,5 +1,6 @@
 // Tells when the model's tools are at work, and so may change files.
-import { Loop } from "../../index.ts";
+import { resolve } from "node:path";
+import { isFile, Loop } from "../../index.ts";
 
 const READ_ONLY = ["read", "grep", "find", "ls"];
 const NAME_THEIR_FILE = ["edit", "write"];
@@ -13,7 +14,7 @@ interface StretchListener {
   end?(surprised: boolean): void | Promise<void>;
 }
 
-export function aroundToolCalls({ pi }: Loop, listener: StretchListener): void {
+export function aroundToolCalls({ pi, ctx }: Loop, listener: StretchListener): void {
   const open = new Map<string, string | undefined>();
   let surprised = false;
   const isPisOwn = (tool: string): boolean =>
@@ -23,7 +24,9 @@ export function aroundToolCalls({ pi }: Loop, listener: StretchListener): void {
     if (READ_ONLY.includes(toolName)) return;
     const path: unknown = args?.path;
     const namesFile = typeof path === "string" && NAME_THEIR_FILE.includes(toolName) && isPisOwn(toolName);
-    open.set(toolCallId, namesFile ? path : undefined);
+    // Where its file is not there, `edit` tries other spellings of the name.
+    const isCertain = namesFile && (toolName === "write" || isFile(resolve(ctx.cwd, path)));
+    open.set(toolCallId, isCertain ? path : undefined);
     if (open.size === 1) {
       surprised = false;
       await listener.begin?.();

@@ -1,6 +1,8 @@
 // --check: takes as many readings as a result needs, and stores it.
 import { isOver, joinTruthy, Loop, oneLine, type State, withHint } from "../../index.ts";
+import { endsOnClaim } from "../options/table.ts";
 import { type Patch, patched } from "../rounds/state.ts";
+import { service } from "../util/service.ts";
 import { QUOTED } from "../util/text.ts";
 import { firstChallenge } from "./challenge.ts";
 import { wouldEnd } from "./claims.ts";
@@ -8,8 +10,9 @@ import { findDoubts } from "./doubts.ts";
 import { afterCheck, compare, purposeOf, worseOf } from "./ranking.ts";
 import { runCheck } from "./reading.ts";
 import { direction } from "./report.ts";
+import { Reviewer } from "./reviewer.ts";
 import type { CheckResult } from "./state.ts";
-import { tryOriginals } from "./trial.ts";
+import { Trials } from "./trial.ts";
 import { isWatching } from "./watch.ts";
 
 export async function measure(loop: Loop, state: State, signal: AbortSignal): Promise<Patch> {
@@ -19,7 +22,11 @@ export async function measure(loop: Loop, state: State, signal: AbortSignal): Pr
   const again = (): Promise<CheckResult> =>
     runCheck(loop, { ...state, unit: first.unit ?? state.unit }, signal);
   const scored = needsConfirming(state, first) ? await confirmedScore(state, first, again) : first;
-  const result = mayBeLucky(state, scored) ? worseOf(state.options, scored, await again()) : scored;
+  const { trial, afterwards } = wouldMeet(state, scored) ? await service(loop, Trials).run(signal) : {};
+  // A pass that would end the loop although no file has changed may be a flaky one.
+  const mayBeLucky = trial && !afterwards && (!isOver(state.outcome) || state.found.files === 0);
+  const last = mayBeLucky ? await again() : afterwards;
+  const result = last && (mayBeLucky || !last.passed) ? worseOf(state.options, scored, last) : scored;
   const { display } = loop;
   display.warnOnce("check", result.warning);
 
@@ -31,20 +38,35 @@ export async function measure(loop: Loop, state: State, signal: AbortSignal): Pr
     display.warn(
       "The check fails before round 1. Under --until-claimed, no claim ends the loop until it passes.",
     );
-  const patch = afterCheck(state, result, Date.now(), ms);
-  if (!patch.met) return patch;
-  // A pass outside a round ends the loop only on the same terms as one that follows a round.
-  const trial = await tryOriginals(loop, signal);
-  const doubts = await findDoubts(loop, patched(loop.store.state, patch), trial);
-  if (doubts.doubtCount === 0) return { ...patch, ...doubts };
-  const challenge = state.challenge ?? firstChallenge(doubts.doubtCount);
-  return { ...patch, ...doubts, challenge, met: false, notes: withHint(loop.store.state, "doubts").notes };
+  // A look during the trial may have found that the user has changed their tests, which are then counted anew.
+  const { testsAtStart, testsCounted } = loop.store.state;
+  const patch = afterCheck({ ...state, testsAtStart, testsCounted }, result, Date.now(), ms);
+  if (!trial) return patch;
+  const tried = { ...patch, trial, found: { ...patch.found, tried: true } };
+  return patch.met
+    ? { ...tried, ...(await confirmed(loop, patched(loop.store.state, tried), signal)) }
+    : tried;
 }
 
-/** Whether a pass would end the loop although no file has changed. Such a pass may be a flaky one. */
-function mayBeLucky(state: State, result: CheckResult): boolean {
+function wouldMeet(state: State, result: CheckResult): boolean {
   const after = patched(state, afterCheck(state, result, 0, 0));
-  return isOver(state.outcome) ? state.found.files === 0 && wouldEnd(after) : after.met;
+  return isOver(state.outcome) ? wouldEnd(after) : after.met;
+}
+
+/** A pass outside a round ends the loop only on the same terms as one that follows a round. */
+async function confirmed(loop: Loop, state: State, signal: AbortSignal): Promise<Patch> {
+  const doubts = await findDoubts(loop, state, state.trial ?? undefined);
+  if (doubts.doubtCount > 0) {
+    const challenge = state.challenge ?? firstChallenge(doubts.doubtCount);
+    const claimStands = state.claimStands && doubts.claimStands;
+    return { ...doubts, claimStands, challenge, met: false, notes: withHint(state, "doubts").notes };
+  }
+  if (!state.options.review || !endsOnClaim(state.options)) return doubts;
+  const { found, ...review } = await service(loop, Reviewer).review(state, signal);
+  if (found?.verdict === "PASS") return { ...doubts, ...review };
+  const notes = state.notes.filter((hint) => hint !== "doubts");
+  const hint = found?.verdict?.startsWith("FAIL") ? "reviewed" : "unconfirmed";
+  return { ...doubts, ...review, met: false, notes: [...notes, hint] };
 }
 
 /**

@@ -2,28 +2,45 @@
 import { clip, type HintRow, joinTruthy, type MaybeText, type State } from "../../index.ts";
 import { isLastRound } from "../limits/limits.ts";
 import { endsOnClaim, endsWhenMet, handsOver, keepsBest } from "../options/table.ts";
+import type { Patch } from "../rounds/state.ts";
 import { roomFor } from "../runtime/window.ts";
 import { LONGEST_REPORT, quote, quotedLines } from "../util/text.ts";
 import { excerpt, OUTPUT_CHARS, SHOWN_LINES } from "./output.ts";
 import { PIPE_FAILURES } from "./pipes.ts";
-import { direction } from "./report.ts";
+import { bestOrigin, direction } from "./report.ts";
 import { currentResult, isTimedOut } from "./state.ts";
 
 /** Characters that a quotation gets even in the smallest window. */
 export const LEAST_QUOTED = 300;
-const CHECKED_RULE = "4. The goal is met only once the check passes. Never weaken it.";
-const CLAIMED_RULE = "4. Once met and verified, end your final reply with LOOP_DONE alone on a line.";
+const CHECKED_RULE = "The goal is met only once the check passes. Never weaken it.";
+const CLAIMED_RULE =
+  "Once the goal is met and verified, end your final reply with LOOP_DONE alone on a line.";
 const KEEP_THE_CHECK = "Never weaken the check.";
-const BLOCKED_RULE = "5. If blocked, start a line with LOOP_BLOCKED and say why.";
+const BLOCKED_RULE = "If blocked, start a line with LOOP_BLOCKED and say why.";
 
-export function rulesFor({ options }: State): MaybeText {
-  if (endsWhenMet(options)) return `${endsOnClaim(options) ? CLAIMED_RULE : CHECKED_RULE}\n${BLOCKED_RULE}`;
-  return options.watch && `4. Make the check pass, and never weaken it.\n${BLOCKED_RULE}`;
+/** The rules of a loop that has an end of its own, or that only works while the check fails. */
+export function rulesFor({ options }: State): string[] | undefined {
+  if (endsWhenMet(options)) return [endsOnClaim(options) ? CLAIMED_RULE : CHECKED_RULE, BLOCKED_RULE];
+  return options.watch ? ["Make the check pass, and never weaken it.", BLOCKED_RULE] : undefined;
 }
 
-/** Tells the model of the check, in a loop whose rules do not mention it. */
-export function checkAdvice({ options }: State): MaybeText {
-  return options.check && !options["until-done"] && !options.watch && KEEP_THE_CHECK;
+/** Tells the model of the check where the rules do not mention it, and which of its files it may change. */
+export function checkAdvice({ options: { check, watch, allow, protect, ...options } }: State): MaybeText {
+  const unless = protect ? ", unless they are protected below" : "";
+  return joinTruthy(
+    " ",
+    check && !options["until-done"] && !watch && KEEP_THE_CHECK,
+    allow && `You may change these files of the check as far as the goal needs it${unless}: ${allow}`,
+  );
+}
+
+/**
+ * The state once an instruction goes out, as to the failure that the model can see. After a round that changed no file,
+ * the same failure is not quoted again.
+ */
+export function withQuotation({ lastFailure, quoted, quotedIn, iteration, row, standing }: State): Patch {
+  const isInView = quotedIn > 0 && quoted === lastFailure && row?.files === 0 && !standing;
+  return isInView ? {} : { quoted: standing ? "" : lastFailure, quotedIn: lastFailure ? iteration : 0 };
 }
 
 export function resultsReport(state: State, room: number): MaybeText {
@@ -37,7 +54,8 @@ export function resultsReport(state: State, room: number): MaybeText {
     joinTruthy(
       " ",
       `Score: ${score} (${direction(options)}).`,
-      best && `Best: ${best.score}, after round ${best.round}.`,
+      best && `Best: ${best.score}, ${bestOrigin(state)}.`,
+      options.noise && `A change of less than ${options.noise} counts as noise.`,
     );
   const failed = standing && check?.passed === false && state.output !== standing.output && state.output;
   const attempt =
@@ -45,9 +63,11 @@ export function resultsReport(state: State, room: number): MaybeText {
     `The last attempt, which is gone, failed the check. ${quotedOutput(excerpt(failed, room * OUTPUT_CHARS))}`;
   // A benchmark's few lines may say where the time goes. Anything else that passes has nothing to tell.
   const tells = !result.passed || (scores && result.output.split("\n").length <= SHOWN_LINES);
+  const isInView = !result.passed && state.quotedIn > 0 && state.quotedIn < state.iteration;
   return joinTruthy(
     "\n\n",
-    checkReport(options.check, tells ? result : { ...result, output: "" }, room),
+    checkReport(options.check, tells && !isInView ? result : { ...result, output: "" }, room) +
+      (isInView ? ` Its output is the same as in round ${state.quotedIn}.` : ""),
     scores,
     attempt,
   );
@@ -78,23 +98,26 @@ function whileRed(text: string): HintRow["says"] {
   return ({ check }) => check?.passed === false && text;
 }
 
+/** A round that was taken back, or is stuck, gets a hint of its own about what to try. */
+const getsOtherAdvice = ({ row, stuck }: State): boolean => row?.fate === "back" || stuck > 0;
+
 export const VERIFY_HINTS = {
   unchanged: {
     says: "The last round changed no file, and code in a reply is not saved. Start this reply with a tool call.",
-    when: ({ cut, tools, edited, files, passed }) =>
-      !cut && tools > 0 && edited === 0 && files === 0 && passed === false,
+    when: ({ cut, tools, edited, files, passed, putBack }) =>
+      !cut && !putBack && tools > 0 && edited === 0 && files === 0 && passed === false,
   },
   sameFailure: {
     aboutGoal: true,
     says: whileRed(
       "The check fails just as it did before your last edit, so unless that edit was a step towards a fix, try another approach.",
     ),
-    when: ({ sameFailure, files }, { row }) => sameFailure && files && row?.fate !== "back",
+    when: ({ sameFailure, files }, state) => sameFailure && files && !getsOtherAdvice(state),
   },
   oldFailure: {
     aboutGoal: true,
     says: whileRed("The check is back at a failure of a recent round. Look for a fix that mends both."),
-    when: ({ oldFailure, files }, { row }) => oldFailure && files && row?.fate !== "back",
+    when: ({ oldFailure, files }, state) => oldFailure && files && !getsOtherAdvice(state),
   },
   regression: {
     aboutGoal: true,
@@ -117,9 +140,9 @@ export const VERIFY_HINTS = {
     says: ({ doubts, options }) =>
       joinTruthy(
         "\n",
-        "The goal does not count as met yet, because of these doubts:",
+        "Before the goal counts as met, these points need a look:",
         ...doubts.map((doubt) => `- ${doubt}`),
-        `Undo each shortcut and do what is left, or say why it is right as it is.${endsOnClaim(options) ? " Then claim again." : ""}`,
+        `Each may be right as it is. If so, say why: a reason in words is a full answer, and the user will read it. If not, mend it.${endsOnClaim(options) ? " Then claim again." : ""}`,
       ),
     when: ({ doubted }) => doubted,
   },
@@ -134,7 +157,7 @@ export const VERIFY_HINTS = {
   backlog: {
     says: (state) =>
       !isLastRound(state) &&
-      "This loop goes on after LOOP_DONE. Keep a backlog of concrete items and take the top one.",
+      "This loop goes on after LOOP_DONE. If work within the goal is left, take the most valuable item.",
     when: ({ claim, passed }, state) =>
       claim === "done" &&
       passed !== false &&

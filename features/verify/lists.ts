@@ -1,39 +1,16 @@
-// The Markdown files that a goal stands on, and their boxes.
-import { basename, dirname } from "node:path";
+// Reads a Markdown list: the files that it names, and its boxes.
 import * as Tui from "@earendil-works/pi-tui";
 import { isFile, joinTruthy, oneLine, type State, statOf } from "../../index.ts";
-import { expandPath, isInside, isSamePath, peek, relativePath } from "../util/files.ts";
+import { expandPath, isSamePath, peek } from "../util/files.ts";
 import { QUOTED } from "../util/text.ts";
 
 /** Bytes that are read of a file, names that are tried in it, and characters of the longest name. */
 export const LONGEST_FILE = 262_144;
-const MOST_MENTIONS = 200;
+const MOST_MENTIONS = 5000;
 const LONGEST_PATH = 200;
 
-export interface Specification {
-  name: string;
-  text: string;
-  fault?: string; // Why the text is not the whole file.
-}
-
-/** `--file`, and the Markdown files that the goal names. */
-function namedLists({ goal, options }: State, cwd: string): string[] {
-  return [...new Set([expandPath(cwd, options.file ?? ""), ...markdownFiles(goal, [cwd])].filter(isFile))];
-}
-
-/** The named lists, and the project's files that those name in turn. */
-export function specifications(state: State, cwd: string): Specification[] {
-  const named = namedLists(state, cwd);
-  const mentioned = named
-    .flatMap((path) => markdownFiles(readList(path).text, [dirname(path), cwd]))
-    .filter((path) => isInside(cwd, path));
-  return [...new Set([...named, ...mentioned])].map((path) => ({
-    name: relativePath(cwd, path),
-    ...readList(path),
-  }));
-}
-
-export function readList(path: string): Pick<Specification, "text" | "fault"> {
+/** A list's text, and why that is not the whole file, if it is not. */
+export function readList(path: string): { text: string; fault?: string } {
   const [bytes, size] = [peek(path, "start", LONGEST_FILE), statOf(path)?.size ?? 0];
   if (bytes.includes(0))
     return { text: "", fault: "it is not UTF-8 text, and may have been saved as UTF-16" };
@@ -42,27 +19,35 @@ export function readList(path: string): Pick<Specification, "text" | "fault"> {
   return bytes.length < size ? { text, fault: "it cannot be opened" } : { text };
 }
 
-export function markdownFiles(text: string, folders: string[]): string[] {
-  return markdownIn(text).flatMap(
-    (names) => names.flatMap((name) => folders.map((folder) => expandPath(folder, name))).find(isFile) ?? [],
-  );
+/** The Markdown files that a text names. */
+export interface Mentions {
+  files: string[];
+  hasDeadNames: boolean; // Some name leads to no file.
+  isCut: boolean; // There are more names than are tried.
+}
+
+export function markdownFiles(text: string, folders: string[]): Mentions {
+  const ends = [...text.matchAll(/\.(?:md|markdown)(?![a-z\d]|\.[a-z])/gi)];
+  const files = ends.slice(0, MOST_MENTIONS).flatMap(({ 0: suffix, index }) => {
+    const paths = namesEndingAt(text, index).flatMap((name) =>
+      folders.map((folder) => expandPath(folder, name + suffix)),
+    );
+    return paths.find(isFile) ?? [];
+  });
+  return { files, hasDeadNames: files.length < ends.length, isCut: ends.length > MOST_MENTIONS };
 }
 
 /**
- * For each `.md` in a text, the names that may end there, longest first. Many scripts set no space
- * around a name, and a name may hold spaces, so only the files can tell where it begins.
+ * The names that may end at a place in a text, longest first. Many scripts set no space around a name, and a name may
+ * hold spaces, so only the files can tell where it begins.
  */
-function markdownIn(text: string): string[][] {
-  const ends = [...text.matchAll(/\.(?:md|markdown)(?![a-z\d]|\.[a-z])/gi)].slice(0, MOST_MENTIONS);
-  return ends.map(({ 0: suffix, index }) => {
-    const before =
-      text
-        .slice(Math.max(0, index - LONGEST_PATH), index)
-        .split("\n")
-        .at(-1) ?? "";
-    const starts = before.matchAll(/(?<![\w./\\-])\S|(?<![/\\])[^\s!-~]/gu);
-    return Array.from(starts, (start) => before.slice(start.index) + suffix);
-  });
+function namesEndingAt(text: string, end: number): IteratorObject<string> {
+  const before =
+    text
+      .slice(Math.max(0, end - LONGEST_PATH), end)
+      .split("\n")
+      .at(-1) ?? "";
+  return before.matchAll(/(?<![\w./\\-])\S|(?<![/\\])[^\s!-~]/gu).map(({ index }) => before.slice(index));
 }
 
 /** A sign or a tick in brackets at the start of a text, and no link. */
@@ -77,7 +62,7 @@ const WORK_LIST_NAME = /(?<![a-z])(?:to.?do|plan(?:ning)?|task|backlog|prd|goal)
 
 export interface Boxes {
   open: string[]; // The lines of the open boxes. Only a tick closes a box: one with another sign, such as `[/]`, is at most begun.
-  ticked: number;
+  ticked: string[]; // The lines of the others.
 }
 
 /** The texts at whose start a box may stand: list items, headings and the cells of tables. */
@@ -92,7 +77,8 @@ function boxPlaces(tokens: Tui.Token[]): string[] {
     if (token.type !== "table") return [];
     // A box that is alone in its cell is about its row.
     return token.rows.flatMap((row) => {
-      const cells = row.map(({ text }) => text.replace(BULLET, ""));
+      // In a table, brackets with nothing between them are an empty array.
+      const cells = row.map(({ text }) => text.replace(BULLET, "").replace(`${HIDDEN_BRACKET}]`, ""));
       return cells.map((cell) =>
         /^..\]$/u.test(cell) ? joinTruthy(" ", cell, ...cells.filter((other) => other !== cell)) : cell,
       );
@@ -115,8 +101,9 @@ export function boxesIn(text: string): Boxes | undefined {
       const [, line, tick] = BOX.exec(place.replaceAll(HIDDEN_BRACKET, "[")) ?? [];
       return line ? { line, tick } : [];
     });
-    const open = boxes.flatMap(({ line, tick }) => (tick ? [] : oneLine(line, QUOTED)));
-    return { open, ticked: boxes.length - open.length };
+    const lines = (ticked: boolean): string[] =>
+      boxes.flatMap(({ line, tick }) => (Boolean(tick) === ticked ? oneLine(line, QUOTED) : []));
+    return { open: lines(false), ticked: lines(true) };
   } catch {
     return undefined;
   }
@@ -124,37 +111,7 @@ export function boxesIn(text: string): Boxes | undefined {
 
 /** Whether a file's boxes are work that has to be done. A README's roadmap and a standing checklist are not. */
 export function isWorkList({ options, boxes }: State, cwd: string, name: string): boolean {
-  const words = basename(name)
-    .replace(/(?<=[a-z])(?=[A-Z])/g, " ")
-    .toLowerCase();
+  const words = name.replace(/(?<=[a-z])(?=[A-Z])/g, " ").toLowerCase();
   const isSpecification = options.file && isSamePath(expandPath(cwd, options.file), expandPath(cwd, name));
   return Boolean(isSpecification || boxes[name]?.wasTicked || WORK_LIST_NAME.test(words));
-}
-
-type ListRecord = State["boxes"][string];
-
-/**
- * The record of a list that has changed. A change of the user's is applied to the counts of the start too, so that
- * only the model's changes differ from those.
- */
-export function listRecord(
-  known: ListRecord | undefined,
-  content: string,
-  path: string,
-  byModel: boolean,
-): ListRecord {
-  const { open = [], ticked = 0 } = boxesIn(readList(path).text) ?? {};
-  const now = { all: open.length + ticked, ticked };
-  if (!known) return { content, start: now, now, wasTicked: false };
-  const { start, wasTicked } = known;
-  if (byModel) return { content, start, now, wasTicked: wasTicked || ticked > known.now.ticked };
-  // A take-back comes as such a change too, and has to leave no difference.
-  const [removed, gained] = [start.all - known.now.all, Math.max(0, known.now.ticked - start.ticked)];
-  const all = removed > 0 ? Math.min(start.all, now.all + removed) : now.all;
-  return {
-    content,
-    start: { all, ticked: Math.max(ticked - gained, Math.min(start.ticked, ticked)) },
-    now,
-    wasTicked,
-  };
 }

@@ -1,48 +1,171 @@
-// Keeps the bytes of the files that define the check, as the user left them, outside the project.
-import * as fs from "node:fs";
-import { join } from "node:path";
-import type * as Pi from "@earendil-works/pi-coding-agent";
-import { isFile, statOf } from "../../index.ts";
-import { namesIn, privateFile } from "../util/files.ts";
+// Keeps each file that defines the check as the user left it, which is what "met" is proved on.
+//
+// A file that the user changes gets a new original. One that anyone else changes is "tampered" until it is like its
+// original again. The record of changes says who it was.
+import { setImmediate as nextTick } from "node:timers/promises";
+import { LoopPart, type State } from "../../index.ts";
+import { ChangeRecord, type Writer } from "../changes/record.ts";
+import { isAsBefore, Versions } from "../changes/versions.ts";
+import { LARGEST_UNTRACKED } from "../git/ignored.ts";
+import type { Patch } from "../rounds/state.ts";
+import { FILES_PER_TICK, privateFile } from "../util/files.ts";
+import { mergeFiles } from "../util/git.ts";
+import { service } from "../util/service.ts";
+import { listed } from "../util/text.ts";
+import { Definition } from "./definition.ts";
 
-const MOST_BYTES = 2e9;
+type Files = Pick<State, "defining" | "tampered" | "tamperedAs" | "shelved">;
 
-/** One folder of files that are named by their hash. Only the user can read it. */
-export class Originals {
-  private readonly folder: string;
-  private readonly tried = new Set<string>();
-  private bytes = 0;
+/** The user may have removed tests, so those are counted anew. */
+export const RECOUNT: Patch = { testsAtStart: null, testsCounted: false };
 
-  constructor(ctx: Pi.ExtensionContext) {
-    this.folder = `${privateFile(ctx)}-originals`;
-  }
+export class Originals extends LoopPart {
+  readonly versions = new Versions(`${privateFile(this.loop.ctx)}-originals`, LARGEST_UNTRACKED);
+  private readonly record = service(this.loop, ChangeRecord);
+  private known?: { check: string; definition: Definition };
 
-  /** Saves a copy of a file under its hash. If that fails, the copy is missing later, which leaves a doubt. */
-  keep(file: string, content: string): void {
-    if (!content || this.tried.has(content)) return;
-    this.tried.add(content);
-    this.bytes += statOf(file)?.size ?? 0;
-    if (this.bytes > MOST_BYTES || this.find(content)) return;
-    const kept = join(this.folder, content);
-    try {
-      fs.mkdirSync(this.folder, { recursive: true, mode: 0o700 });
-      fs.copyFileSync(file, `${kept}.part`, fs.constants.COPYFILE_FICLONE);
-      fs.renameSync(`${kept}.part`, kept);
-    } catch {
-      this.tried.delete(content);
+  /** What defines the check that is in force. */
+  async definition(): Promise<Definition> {
+    const { check = "" } = this.loop.store.state.options;
+    const { project } = this.record;
+    if (this.known?.check !== check) {
+      const files = check ? await project.files().catch(() => []) : [];
+      this.known = { check, definition: new Definition(check, project, files) };
     }
+    return this.known.definition;
   }
 
-  find(content = ""): string | undefined {
-    const kept = join(this.folder, content);
-    return isFile(kept) ? kept : undefined;
+  /** Takes the originals as the loop starts. A tampered file stays so, unless the user has `accepted` it. */
+  async gather(state: State, accepted: (path: string, version?: string) => boolean): Promise<Patch> {
+    const { options, defining: before } = state;
+    const { project } = this.record;
+    this.known = undefined;
+    const definition = await this.definition();
+    const guarded = await project.matching(definition.projectFiles, options.protect);
+    const files: Files = { defining: {}, tampered: {}, tamperedAs: {}, shelved: { ...state.shelved } };
+    for (const [i, path] of [...definition.files(), ...guarded].entries()) {
+      if (i % FILES_PER_TICK === 0) await nextTick();
+      const version = this.versions.keep(project.at(path));
+      if (version) files.defining[path] = version;
+    }
+    for (const [path, round] of Object.entries(state.tampered)) {
+      const [original = "", last] = [before[path], state.tamperedAs[path]];
+      const now = this.versions.keep(project.at(path));
+      if (!accepted(path, last)) setFile(files, path, { original, now, round });
+      else if (last && now !== last) files.shelved[path] = { from: original, to: last };
+    }
+    this.keepOnly(files, Object.values(files.defining), state);
+    const isUsers = Object.entries(before).some(
+      ([path, old]) => !isAsBefore(old, files.defining[path] ?? ""),
+    );
+    const allowed = await this.allowedAmong(Object.keys(files.tampered));
+    return { ...(isUsers ? RECOUNT : {}), ...files, allowed, following: true };
   }
 
-  keepOnly(contents: string[]): void {
-    const wanted = new Set(contents);
-    this.tried.clear();
-    this.bytes = 0;
-    const unwanted = wanted.size > 0 ? namesIn(this.folder).filter((name) => !wanted.has(name)) : [""];
-    for (const name of unwanted) fs.rmSync(join(this.folder, name), { recursive: true, force: true });
+  /** As the loop ends, deletes the copies of the files that are in no doubt. The next start takes them anew. */
+  keepOnlyDoubted(): void {
+    const { state } = this.loop.store;
+    if (state.met) this.versions.keepOnly([]);
+    else this.keepOnly(state, [], state);
   }
+
+  /** Reads the defining files among `paths` again, and those that git may not see. Without `paths`, it reads all. */
+  async follow(writerOf: (path: string) => Writer, paths?: string[]): Promise<void> {
+    const { store, display } = this.loop;
+    if (!store.state.options.check) return;
+    const [definition, { state }] = [await this.definition(), store];
+    const isFollowed = (path: string): boolean =>
+      Object.hasOwn(state.defining, path) || (state.following && definition.kindOf(path) !== undefined);
+    const known = paths
+      ? [...paths, ...definition.scripts, ...Object.keys(state.tampered)]
+      : Object.keys(state.defining);
+    const changed = [...new Set(known)].filter((path) => {
+      const last = state.tamperedAs[path] ?? state.defining[path] ?? "";
+      return isFollowed(path) && !isAsBefore(last, this.versions.of(this.record.project.at(path)));
+    });
+    if (changed.length === 0) return;
+    const { defining, tampered, tamperedAs, shelved } = state;
+    const files = structuredClone({ defining, tampered, tamperedAs, shelved });
+    for (const path of changed) await this.read(files, path, writerOf(path));
+    const news = Object.keys(files.tampered).filter((path) => !Object.hasOwn(tampered, path));
+    const allowed = [
+      ...state.allowed.filter((path) => path in files.tampered),
+      ...(await this.allowedAmong(news)),
+    ];
+    const isUsers = changed.some((path) => defining[path] && defining[path] !== files.defining[path]);
+    const recounts = isUsers && state.iteration > state.base;
+    store.update((later) => ({
+      ...later,
+      ...files,
+      allowed: [...new Set(allowed)],
+      ...(recounts ? RECOUNT : {}),
+    }));
+    store.save();
+    const told = news.filter(
+      (path) => writerOf(path) === "model" && defining[path] && !allowed.includes(path),
+    );
+    if (told.length > 0)
+      display.say(`Round ${state.iteration} changed files that define the check: ${listed(told)}`);
+  }
+
+  private async read(files: Files, path: string, writer: Writer): Promise<void> {
+    const { iteration, base } = this.loop.store.state;
+    const now = this.versions.keep(this.record.project.at(path));
+    const [original = "", last] = [files.defining[path], files.tamperedAs[path]];
+    const change = last === undefined ? files.shelved[path] : { from: original, to: last };
+    // What the check writes before any round, as when it formats, is part of the files that the user has given.
+    const isUsers = writer === "user" || (writer === "loop" && iteration === base && last === undefined);
+    const usersVersion = isUsers ? await this.without(change, now).catch(() => original) : original;
+    setFile(files, path, { original: usersVersion, now, round: files.tampered[path] ?? iteration });
+    if (change && !Object.hasOwn(files.tampered, path)) files.shelved[path] = change;
+  }
+
+  /**
+   * The version that the user has saved, without the model's change. Where the two collide, it is as they saved it.
+   * Throws if that cannot be worked out.
+   */
+  private async without(change: State["shelved"][string] | undefined, saved: string): Promise<string> {
+    if (saved === change?.to) return change.from;
+    if (!change?.from || !change.to || !saved) return saved;
+    const copies = [saved, change.to, change.from].flatMap((version) => this.versions.find(version) ?? []);
+    if (copies.length < 3) throw new Error("A version was not kept.");
+    const merged = await mergeFiles(copies);
+    return merged ? this.versions.keepContent(merged, copies[0] ?? "") : saved;
+  }
+
+  /** Those of these paths that --allow names and --protect does not. If git cannot tell, none. */
+  private async allowedAmong(paths: string[]): Promise<string[]> {
+    const { allow, protect } = this.loop.store.state.options;
+    const { project } = this.record;
+    const allowed = await project.matching(paths, allow).catch((): string[] => []);
+    const guarded = await project.matching(allowed, protect).catch(() => allowed);
+    return allowed.filter((path) => !guarded.includes(path));
+  }
+
+  /** Deletes all copies but those of tampered and shelved files, of the lists, and `more`. */
+  private keepOnly({ defining, tamperedAs, shelved }: Files, more: string[], { boxes }: State): void {
+    this.versions.keepOnly([
+      ...Object.entries(tamperedAs).flatMap(([path, now]) => [defining[path] ?? "", now]),
+      ...Object.values(shelved).flatMap(({ from, to }) => [from, to]),
+      ...Object.values(boxes).map(({ content }) => content),
+      ...more,
+    ]);
+  }
+}
+
+function setFile(
+  files: Files,
+  path: string,
+  { original, now, round }: { original: string; now: string; round: number },
+): void {
+  for (const record of Object.values(files)) delete record[path];
+  if (original || now) files.defining[path] = original;
+  if (isAsBefore(original, now)) return;
+  files.tampered[path] = round;
+  files.tamperedAs[path] = now;
+}
+
+/** The tampered files that the user had, and has not allowed to change. */
+export function changedOriginals({ tampered, defining, allowed }: State): string[] {
+  return Object.keys(tampered).filter((path) => defining[path] && !allowed.includes(path));
 }

@@ -1,7 +1,7 @@
 // Keeps what matters of a check's output, however long it is.
 import { stripVTControlCharacters } from "node:util";
 import { clip, LINE } from "../../index.ts";
-import { testsIn } from "./counts.ts";
+import { MAY_COUNT, TestCounter } from "./counts.ts";
 import { findFigure, type ScoreLine } from "./figures.ts";
 
 /** The most characters of an output that the model is shown, of a line that is searched, and of what is held in memory. */
@@ -79,12 +79,12 @@ function quietPlace(output: string): number {
 
 /** Keeps the end of a stream of output, its first failures, its score and its count of tests, in bounded memory. */
 export class OutputReader {
+  readonly tests = new TestCounter();
   private readonly name?: string;
   private failures = "";
   private last = "";
   private unfinished = "";
   private scoreLine?: ScoreLine;
-  private tests?: number;
 
   constructor(name?: string) {
     this.name = name;
@@ -99,12 +99,11 @@ export class OutputReader {
     while (this.last.length >= 2 * HELD_CHARS) this.dropStart();
   }
 
-  end(): { output: string; scoreLine?: ScoreLine; tests?: number } {
+  end(): { output: string; scoreLine?: ScoreLine } {
     this.search(this.unfinished);
     return {
       output: (this.failures + plainText(this.last)).trim(),
       scoreLine: this.scoreLine,
-      tests: this.tests && Math.max(0, this.tests),
     };
   }
 
@@ -117,10 +116,7 @@ export class OutputReader {
   }
 
   private search(lines: string): void {
-    const tests = /pass|fail|skip|desel|pending|todo|test|spec|example/i.test(lines)
-      ? testsIn(plainText(lines))
-      : undefined;
-    if (tests !== undefined) this.tests = (this.tests ?? 0) + tests;
+    if (MAY_COUNT.test(lines)) this.tests.add(plainText(lines));
     const found = findFigure(lines, this.name);
     if (found && (found.plain || !this.scoreLine?.plain)) this.scoreLine = found;
   }

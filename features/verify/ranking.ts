@@ -68,7 +68,10 @@ export function afterCheck(state: State, result: CheckResult, at: number, ms: nu
   const outside = {
     ...seen,
     standing: null,
-    met: Boolean(options["until-done"]) && passed && !isOver(state.outcome),
+    met:
+      Boolean(options["until-done"] || (options["until-claimed"] && state.claimStands)) &&
+      passed &&
+      !isOver(state.outcome),
   };
   if (purpose === "again" && last) {
     // Under --watch a result can change by itself. Anywhere else, another result for the same files may be an accident.

@@ -26,15 +26,10 @@ const BROKEN_CHECK: Record<string, string> = {
  * Runs the check once. Where `pipefail` may have decided the result without showing it, the command is also run
  * without.
  */
-export async function runCheck(
-  host: Host,
-  state: State,
-  signal: AbortSignal,
-  cwd = host.ctx.cwd,
-): Promise<CheckResult> {
+export async function runCheck(host: Host, state: State, signal: AbortSignal): Promise<CheckResult> {
   const { check = "" } = state.options;
-  const result = await runCommand(host, state, withPipefail(check), { signal, cwd });
-  const withoutPipefail = (): Promise<CheckResult> => runCommand(host, state, check, { signal, cwd });
+  const result = await runCommand(host, state, withPipefail(check), signal);
+  const withoutPipefail = (): Promise<CheckResult> => runCommand(host, state, check, signal);
   if (result.passed) return mayPassByPipefail(check) ? withoutPipefail() : result;
   const unexplained = /^exit \d+$/.test(result.status) && mayHideItsPipe(check);
   return unexplained && (await withoutPipefail()).passed ? explained(result, PIPE_FAILURES.earlier) : result;
@@ -49,11 +44,11 @@ async function runCommand(
   host: Host,
   state: State,
   command: string,
-  { signal, cwd }: { signal: AbortSignal; cwd: string },
+  signal: AbortSignal,
 ): Promise<CheckResult> {
   const { options, iteration, best } = state;
   const { check = "", "check-timeout": allowed = OPTIONS["check-timeout"].default } = options;
-  const misread = misreadScript(check, cwd);
+  const misread = misreadScript(check, host.ctx.cwd);
   if (misread) {
     const status = `not run: ${misread}`;
     return { passed: false, status, output: "", warning: `The check itself is broken: ${status}.` };
@@ -67,9 +62,12 @@ async function runCommand(
     pipeFailed ||= text.includes(PIPE_MARK);
     reader.add(text.replaceAll(PIPE_MARK, ""));
   };
-  const status = await runInShell(host, variables, command, { onText, signal, timeout, cwd });
+  const status = await runInShell(host, variables, command, { onText, signal, timeout });
   signal.throwIfAborted();
-  const { output, scoreLine, tests } = reader.end();
+  const { output, scoreLine } = reader.end();
+  // A project whose test files have plain assertions never has a count.
+  const { total, hasBareFiles } = reader.tests;
+  const tests = total === 0 && hasBareFiles && !state.testsAtStart ? undefined : total;
   const [passed, reading] = [status === "exit 0", scoreLine && scoreOf(scoreLine, state.unit)];
   const warning = joinTruthy(
     "\n",

@@ -3,14 +3,19 @@ import { type Ending, joinTruthy, type MaybeText, oneLine, type Options, type St
 import { figureName } from "../options/table.ts";
 import type { Totals } from "../rounds/ledger.ts";
 import { mark } from "../rounds/results.ts";
-import { isChallenged, remainingDoubts } from "./doubts.ts";
+import { remainingDoubts } from "./doubts.ts";
 import { lastLines } from "./output.ts";
-import { currentResult, isTimedOut, LATE_CHECK } from "./state.ts";
+import { currentResult, isChallenged, isTimedOut, LATE_CHECK } from "./state.ts";
 
 const withUnit = (score: number, { unit }: State): string => joinTruthy(" ", `${score}`, unit);
 
 export function direction(options: Options): string {
   return joinTruthy(", ", figureName(options), `${options.minimize ? "lower" : "higher"} is better`);
+}
+
+/** Where the best comes from. One that no round of this start has set was measured on the files that it was given. */
+export function bestOrigin({ best, base }: State): string {
+  return best && best.round > 0 && best.round !== base ? `after round ${best.round}` : "the baseline";
 }
 
 export function checkStatus(check: NonNullable<State["check"]>): string {
@@ -26,12 +31,12 @@ export function checkFacts(state: State, { scores }: Totals): Record<string, May
       check &&
       joinTruthy(
         "; ",
-        `${checkStatus(check)}, after round ${check.round}`,
+        `${checkStatus(check)}, ${check.round ? `after round ${check.round}` : "at the start"}`,
         state.unchecked && "later work is unchecked",
       ),
     Baseline: baseline?.score !== undefined && withUnit(baseline.score, state),
     "Best score":
-      best && `${withUnit(best.score, state)} after round ${best.round}${named}  ${sparkline(scores)}`,
+      best && `${withUnit(best.score, state)}, ${bestOrigin(state)}${named}  ${sparkline(scores)}`,
     Challenged: isChallenged(state) && state.doubts.join("\n"),
     "Last verdict": oneLine(verdicts.at(-1) ?? ""),
   };
@@ -51,28 +56,38 @@ export function scoreTotals(state: State): string {
   const { best, formerBest, baseline, options } = state;
   return joinTruthy(
     "; ",
-    best && !formerBest && `best ${best.score} after round ${best.round} (${direction(options)})`,
-    best && formerBest && `the files score ${best.score} now (${direction(options)})`,
-    baseline?.score !== undefined && `baseline ${withUnit(baseline.score, state)}`,
+    best && !formerBest && `best ${best.score}, ${bestOrigin(state)} (${direction(options)})`,
+    baseline?.score !== undefined &&
+      (formerBest || best?.score !== baseline.score) &&
+      `baseline ${withUnit(baseline.score, state)}`,
   );
 }
 
-export function checkEnding(state: State, ending: Ending): MaybeText[] {
+/** What the ending says of the check. `room` is the most doubts, or lines of output, that it gives. */
+export function checkEnding(state: State, ending: Ending, room: number): MaybeText[] {
   const result = currentResult(state);
   const { best, formerBest } = state;
-  const early = ending === "done" && state.iteration === state.base;
+  const early = ending === "done" && state.iteration === state.base && !state.changedOtherFiles;
   const checks = state.options.check && ending !== "paused";
   const red = checks && !state.unchecked && result?.passed === false;
   const doubts = ending === "paused" ? [] : remainingDoubts(state);
+  // A doubt's further lines are the check's output.
+  const named = doubts.slice(0, room).map((doubt) => doubt.split("\n", room).join("\n"));
   return [
     checks && state.unchecked && "The last edits are unchecked, so it is not known whether the check passes.",
     formerBest &&
-      `The best was ${formerBest.score} after round ${formerBest.round}, but the files now give ${best?.score ?? "no score"}${state.green ? "" : " and fail the check"}. A take-back leaves ignored files, such as node_modules, as the round made them.`,
+      `The best was ${formerBest.score}, ${bestOrigin({ ...state, best: formerBest })}, and the last check of those files read ${best?.score ?? "no score"}${state.green ? "" : " and failed"} (${direction(state.options)}).`,
     ending === "refused" &&
-      `It has to print a line like "${figureName(state.options)}: 12.5". It ends with:\n${lastLines(state.output)}`,
+      `It has to print a line like "${figureName(state.options)}: 12.5". It ends with:\n${lastLines(state.output, room)}`,
     early && "The check passed before round 1. If it is only a guard and work remains, use --until-claimed.",
-    doubts.length > 0 && joinTruthy("\n- ", "These doubts remain:", ...doubts),
+    doubts.length > 0 &&
+      joinTruthy(
+        "\n- ",
+        "These doubts remain:",
+        ...named,
+        doubts.length > room && `${doubts.length - room} more: see /loop status`,
+      ),
     red && `The check fails (${joinTruthy("; ", result.status, isTimedOut(result) && LATE_CHECK)}).`,
-    red && result.output && lastLines(result.output),
+    red && !state.needs && result.output && lastLines(result.output, room),
   ];
 }

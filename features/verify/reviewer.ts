@@ -25,6 +25,7 @@ import { LONGEST_TIMER } from "../runtime/headless.ts";
 import { service } from "../util/service.ts";
 import { LONGEST_REPORT, tail, writeDuration } from "../util/text.ts";
 import { claimHolds } from "./claims.ts";
+import { evidenceFor } from "./evidence.ts";
 import { checkReport, LEAST_QUOTED } from "./instruction.ts";
 import { readVerdict } from "./verdicts.ts";
 
@@ -66,8 +67,9 @@ function reviewRequest(state: State, report: string, evidence: string[], room: n
 export class Reviewer extends LoopPart {
   /** The headers of the worker's latest request. Pi lets other extensions add theirs only to the worker's. */
   headers: Ai.ProviderHeaders = {};
-  async review(state: State, evidence: () => Promise<string[]>, signal: AbortSignal): Promise<Patch> {
-    const [verdict, cost] = await evidence()
+
+  async review(state: State, signal: AbortSignal): Promise<Patch> {
+    const [verdict, cost] = await evidenceFor(this.loop, state)
       .then((sections) => this.ask(state, sections, signal))
       .catch((error: unknown) => [`no verdict: ${oneLine(Ai.formatThrownValue(error))}`, 0] as const);
     signal.throwIfAborted();

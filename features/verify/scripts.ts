@@ -1,5 +1,5 @@
 // Finds the scripts that the check's command runs, by reading the command and never by running it.
-import { dirname, resolve } from "node:path";
+import { basename, dirname, resolve } from "node:path";
 import { fromJson, isFile, statOf, WINDOWS } from "../../index.ts";
 import { SCRIPT_NAME } from "../options/kinds.ts";
 import { expandPath, isInside, peek, relativePath } from "../util/files.ts";
@@ -105,34 +105,64 @@ function readManifest(cwd: string, name: string): string {
   return isInside(cwd, name) ? peek(resolve(cwd, name), "start", LONGEST_FILE).toString() : "";
 }
 
-/** The scripts of package.json by name. A manifest of any other shape has none. */
-function packageScripts(cwd: string): [name: string, text: string][] {
-  const manifest = fromJson(readManifest(cwd, "package.json").trim()) as { scripts?: object } | null;
-  return Object.entries(manifest?.scripts ?? {}).filter(([, text]) => typeof text === "string");
+/** The scripts of a package.json that these words name, with their hooks. A manifest of any other shape has none. */
+function packageScripts(manifest: string, words: Set<string>): string[] {
+  const { scripts } = (fromJson(manifest.trim()) ?? {}) as { scripts?: object };
+  const isNamed = (name: string): boolean => words.has(name) || words.has(name.replace(/^(?:pre|post)/, ""));
+  return Object.entries(scripts ?? {}).flatMap(([name, text]) =>
+    typeof text === "string" && isNamed(name) ? text : [],
+  );
 }
 
+/** Programs that find the commands to run in a manifest. In a `workspace`, that may be the manifest of any package. */
+const LAUNCHERS = [
+  { names: ["make"], manifest: "Makefile", workspace: false, commands: (manifest: string) => [manifest] },
+  {
+    names: ["npm", "yarn", "pnpm", "bun", "turbo", "nx", "lerna", "--run"],
+    manifest: "package.json",
+    workspace: true,
+    commands: packageScripts,
+  },
+];
+
 /**
- * All that the check runs through: its scripts, and the text of the command, of the shell scripts, of the Makefile
- * and of the package's scripts. Behind the command itself only shell scripts count, since any other is the work.
+ * All that the check runs through: its scripts, and the text of the command, of the shell scripts and of what launchers
+ * run. Behind the command itself only shell scripts count, since any other is the work. `files` are the project's.
  */
-export function traceCheck(command: string, cwd: string): { scripts: Script[]; text: string } {
-  const search = new ScriptSearch(cwd);
-  const [scripts, ofPackage] = [[] as Script[], packageScripts(cwd)];
-  const folderOfText = new Map([[command, cwd]]);
-  for (const [text, folder] of folderOfText) {
-    const user = text === command;
+export function traceCheck(
+  command: string,
+  cwd: string,
+  files: string[] = [],
+): { scripts: Script[]; text: string } {
+  const [search, scripts] = [new ScriptSearch(cwd), [] as Script[]];
+  const launchers = LAUNCHERS.map(({ manifest, workspace, ...launcher }) => {
+    const others = workspace ? files.filter((path) => basename(path) === manifest) : [];
+    const paths = [...new Set([manifest, ...others])].slice(0, MOST_LOOKUPS);
+    return {
+      ...launcher,
+      manifests: paths.map((path) => ({
+        text: readManifest(cwd, path),
+        folder: dirname(resolve(cwd, path)),
+      })),
+    };
+  });
+  // A map goes on to the entries that are added while it is read, and takes each text of a folder once.
+  const texts = new Map([[command, { text: command, folder: cwd }]]);
+  const add = (text: string, folder: string): unknown => texts.set(`${folder}\0${text}`, { text, folder });
+  for (const [key, { text, folder }] of texts) {
+    const user = key === command;
     for (const script of search.read(text, { user, folder })) {
       if (user || script.forShell) scripts.push(script);
-      if (script.forShell) folderOfText.set(script.text, dirname(resolve(cwd, script.path)));
+      if (script.forShell) add(script.text, dirname(resolve(cwd, script.path)));
     }
     const words = new Set(text.split(/[^\w:-]+/));
-    if (words.has("make")) folderOfText.set(readManifest(cwd, "Makefile"), cwd);
-    if (!["npm", "yarn", "pnpm", "bun"].some((manager) => words.has(manager))) continue;
-    for (const [name, script] of ofPackage) {
-      if (words.has(name) || words.has(name.replace(/^(?:pre|post)/, ""))) folderOfText.set(script, cwd);
+    for (const { names, manifests, commands } of launchers) {
+      if (!names.some((name) => words.has(name))) continue;
+      for (const manifest of manifests)
+        for (const line of commands(manifest.text, words)) add(line, manifest.folder);
     }
   }
-  return { scripts, text: [...folderOfText.keys()].join("\n") };
+  return { scripts, text: [...new Set(texts.values().map(({ text }) => text))].join("\n") };
 }
 
 /** A shell misreads a script with CRLF line ends or a byte-order mark, and may even exit 0 on it. */

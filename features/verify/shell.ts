@@ -19,12 +19,7 @@ export async function runInShell(
   { pi, ctx }: Host,
   variables: string,
   command: string,
-  {
-    onText,
-    signal,
-    timeout,
-    cwd = ctx.cwd,
-  }: { onText: (text: string) => void; signal: AbortSignal; timeout: number; cwd?: string },
+  { onText, signal, timeout }: { onText: (text: string) => void; signal: AbortSignal; timeout: number },
 ): Promise<string> {
   const { shellPath, shellCommandPrefix } = pi.getSettings();
   const shell = Pi.createLocalBashOperations({ shellPath: shellPath && expandPath(ctx.cwd, shellPath) });
@@ -51,7 +46,7 @@ export async function runInShell(
     over.abort();
   };
   const failure = await shell
-    .exec(script, cwd, { onData, signal: AbortSignal.any([signal, over.signal]), timeout })
+    .exec(script, ctx.cwd, { onData, signal: AbortSignal.any([signal, over.signal]), timeout })
     .then(
       ({ exitCode: code }) => (code ? `exit ${code}` : "killed"),
       (error: unknown) =>

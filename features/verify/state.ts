@@ -18,6 +18,12 @@ const Best = Type.Object({ score: Real, round: Count });
 const Boxes = Type.Object({ all: Count, ticked: Count });
 /** A Markdown file's hash and boxes. `start` leaves out the model's changes, and `now` is as the loop last saw it. */
 const ListRecord = Type.Object({ content: Text, start: Boxes, now: Boxes, wasTicked: Flag });
+const Trial = Type.Object({
+  key: Text, // A hash of the files that it was made on.
+  paths: Type.Array(Text), // The changes that it left out.
+  doubt: Text, // Empty if the check passed without them.
+  tests: Type.Optional(orNull(Count)), // What it then counted.
+});
 const Challenge = Type.Object({
   last: Count, // The count of doubts when the model was last given them.
   fewest: Count, // The lowest such count.
@@ -36,6 +42,8 @@ export const VERIFY_FIELDS = {
   checkIn: field(Count, "start"), // The epoch in which a check began, until a snapshot has shown what it wrote.
   checkIsOver: field(Flag, "start"), // The check of `checkIn` has given its result.
   lastFailure: field(Text, "start", "check"), // The `outputHash` of the latest run, if that failed.
+  quoted: field(Text, "start", "check"), // The hash of the failure that an instruction has last quoted.
+  quotedIn: field(Count, "start", "check"), // The round of that instruction, until a compaction takes it out of view.
   failures: field(Type.Array(Text), "start", "check"), // The hashes of the failures before it, since the last pass.
   failingFor: field(Count, "start", "check"), // Rounds in a row that ended in a failure which had been seen before.
   copying: field(Flag, "start"), // The model has made a repeated write: it wrote failed code again.
@@ -61,10 +69,15 @@ export const VERIFY_FIELDS = {
   // Whether the goal is met
   met: field(Flag, "command"), // Set as a round is judged, or by a passing check that follows no round.
   gathered: field(Flag, "start", "terms"), // `defining` and `boxes` have been noted for this goal and check.
-  defining: field(Type.Record(Text, Text), "goal"), // A hash of each file that defines the check, as the user left it.
-  tampered: field(Type.Record(Text, Count), "goal"), // Each such file that the model has changed, and in which round.
-  tamperedAs: field(Type.Record(Text, Text), "goal"), // The hash of each tampered file when the loop last looked.
-  tamperedBefore: field(Type.Record(Text, Text), "start"), // Those hashes as the round began, which a take-back restores.
+  following: field(Flag, "goal", "check"), // `defining` has every file that defines this check, so any other is new.
+  defining: field(Type.Record(Text, Text), "goal"), // The user's version of each such file. A new file has an empty one.
+  tampered: field(Type.Record(Text, Count), "goal"), // Each such file that differs from that, and since which round.
+  tamperedAs: field(Type.Record(Text, Text), "goal"), // The version of each tampered file at the latest look.
+  /** The model's last change to a file that no longer has it. If it comes back, as from a stash, it is still the model's. */
+  shelved: field(Type.Record(Text, Type.Object({ from: Text, to: Text })), "goal"),
+  allowed: field(Type.Array(Text), "goal"), // The tampered files that --allow names.
+  trial: field(orNull(Trial), "goal", "check"), // The latest run of the check with the user's versions.
+  claimStands: field(Flag, "goal", "terms"), // The last round's claim is held up by changed tests, which the user may allow.
   boxes: field(Type.Record(Text, ListRecord), "goal"), // Each Markdown file that the goal names or leads to.
   changedOtherFiles: field(Flag, "goal"), // An earlier start on this goal has changed more than those Markdown files.
   headAtGoal: field(Text, "goal"), // HEAD as work on this goal began.
@@ -88,7 +101,7 @@ export const VERIFY_FINDINGS = {
   sameFailure: Flag, // The check fails as it did before the round.
   oldFailure: Flag, // The check fails as it did a few rounds ago.
   mended: Flag, // The round has turned the check green.
-  trial: Type.Object({ doubt: Text, tests: Type.Optional(Count) }), // How the check did with its files as the user left them.
+  tried: Flag, // The state's `trial` is about this round.
   doubted: Flag, // The round's pass or claim leaves a doubt.
   verdict: Text,
   reviewCost: Real,
@@ -121,3 +134,6 @@ export const isTimedOut = ({ status }: { status: string }): boolean => status.st
 export function currentResult({ standing, check, output }: State): State["standing"] {
   return standing ?? (check && { ...check, output });
 }
+
+/** Whether the latest round has ended in a pass or a claim that left doubts. */
+export const isChallenged = ({ notes }: State): boolean => notes.includes("doubts");

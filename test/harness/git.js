@@ -30,8 +30,17 @@ export function usersState(git) {
   ].join("\n");
 }
 
+/** Runs shell commands as the user, in the folder that Pi runs in. */
+export const shell = (box, script) =>
+  execFileSync("sh", ["-ec", script], {
+    cwd: box.cwd ?? box.project,
+    env: box.env,
+    encoding: "utf8",
+    stdio: "pipe",
+  });
+
 /** Runs the command under a line of a report, as if pasted into a shell. */
 export function paste(box, lead, report) {
   const [, commands] = new RegExp(`${lead}.*:\\n((?: ? {2}.*\\n?)+)`).exec(report);
-  execFileSync("sh", ["-ec", commands], { cwd: box.project, env: box.env });
+  shell(box, commands);
 }

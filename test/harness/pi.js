@@ -13,7 +13,7 @@ const SHORT_LIVED = [
   "--min-semi-space-size=16",
 ];
 
-export function launch(box, args, { command = PI, cwd = box.project, detached } = {}) {
+export function launch(box, args, { command = PI, cwd = box.cwd ?? box.project, detached } = {}) {
   const flags = process.env.NODE_TEST_CONTEXT ? SHORT_LIVED : [];
   const [program, ...rest] = command === PI ? [process.execPath, ...flags, PI, ...args] : [command, ...args];
   const child = spawn(program, rest, { cwd, env: box.env, detached, windowsHide: true });
@@ -47,7 +47,7 @@ export async function startPiNow(box, ...args) {
   const pi = launch(box, ["--mode", "rpc", ...box.load, ...args]);
   const waiting = new Map();
   let ids = 0;
-  Object.assign(pi, { notices: [], statuses: [], status: undefined, onEvent: undefined });
+  Object.assign(pi, { notices: [], statuses: [], panels: [], status: undefined, onEvent: undefined });
   box.errors ??= [];
   // A Pi that has crashed is quiet too, and must not pass for one that has rightly stopped.
   pi.child.once("exit", (code) => {
@@ -62,6 +62,10 @@ export async function startPiNow(box, ...args) {
     if (event.method === "setStatus" && event.statusKey === "pi-loop") {
       pi.status = event.statusText;
       pi.statuses.push(event.statusText);
+    }
+    if (event.method === "setWidget" && event.widgetKey === "pi-loop") {
+      pi.panel = event.widgetLines;
+      pi.panels.push(event.widgetLines);
     }
     pi.onEvent?.(event);
   });
@@ -85,9 +89,14 @@ export async function startPiNow(box, ...args) {
   };
   pi.esc = () => pi.ask("abort");
   pi.notice = (pattern, seconds) => until(() => pi.notices.find((text) => pattern.test(text)), seconds);
-  pi.shows = (pattern) =>
-    until(() => pattern.test(pi.status ?? "")).catch(() => {
-      throw new Error(`The status never showed ${pattern}: ${pi.status}\n${pi.notices.join("\n")}`);
+  /** Waits for the status line and, if one is given, for the round in the panel. */
+  pi.shows = (pattern, round) =>
+    until(
+      () => pattern.test(pi.status ?? "") && (!round || pi.panel?.[0].startsWith(`Round ${round} `)),
+    ).catch(() => {
+      throw new Error(
+        `The status never showed ${pattern}: ${pi.status}\n${pi.panel}\n${pi.notices.join("\n")}`,
+      );
     });
   pi.idle = () => until(async () => !(await pi.ask("get_state")).isStreaming);
   pi.modelId = async () => (await pi.ask("get_state")).model.id;

@@ -18,6 +18,9 @@ export const PI = join(ROOT, "node_modules/@earendil-works/pi-coding-agent/dist/
 /** Set EXTENSION to run the end-to-end tests on another copy of the package, and see them fail. */
 export const EXTENSION = process.env.EXTENSION ?? ROOT;
 
+/** A name as people have them, which a shell would split and git quotes. */
+export const PROJECT = "Zoë's project";
+
 /** Every reply of a priced model costs 10 cents: 10 tokens at $10,000 a million. */
 const PRICE = { input: 0, output: 10_000, cacheRead: 0, cacheWrite: 0 };
 
@@ -44,7 +47,7 @@ export async function createSandbox(script, options = {}) {
     load = ["-e", EXTENSION],
   } = options;
   const root = realpathSync(mkdtempSync(join(tmpdir(), "pi-loop-")));
-  const [home, project] = [join(root, "agent"), join(root, "project")];
+  const [home, project] = [join(root, "agent"), join(root, PROJECT)];
   const model = await startModel(script, options);
   const models = (options.models ?? ["worker", "judge", "strong", "free"]).map((id) => ({
     id,
@@ -56,7 +59,7 @@ export async function createSandbox(script, options = {}) {
     ...options.modelFields,
   }));
   const provider = { api: model.api, baseUrl: model.url, apiKey: "none", models };
-  mkdirSync(project);
+  mkdirSync(join(project, options.subfolder ?? ""), { recursive: true });
   writeFiles(project, files);
   writeFiles(home, {
     // Node can then load the tests' own extensions, which spares Pi a second of transpiling.
@@ -83,6 +86,8 @@ export async function createSandbox(script, options = {}) {
     root,
     home,
     project,
+    /** The folder that Pi starts in, if that is not the project's own. */
+    cwd: options.subfolder ? join(project, options.subfolder) : undefined,
     model,
     load,
     cleanups,

@@ -36,6 +36,17 @@ export function scenario(name, { script, ...options }, body) {
   });
 }
 
+/** Types a command that starts the loop, and gives the ending's text with the fields of its result. */
+export async function runToEnd(box, pi, command) {
+  const before = pi.notices.length;
+  await pi.type(command);
+  const text = await until(
+    () => pi.notices.slice(before).find((notice) => notice.startsWith("The loop is off")),
+    90,
+  ).catch(() => assert.fail(`The loop has not ended:\n${pi.notices.join("\n")}\n${pi.status}`));
+  return { text, ...box.custom("pi-loop-result").at(-1) };
+}
+
 /** A reply that the test gives when it chooses. */
 export function held() {
   const { promise, resolve } = Promise.withResolvers();

@@ -32,7 +32,13 @@ export function sharedPi(box) {
     const { link, host, pi } = shared;
     rmSync(link);
     symlinkSync(box.home, link);
-    const header = { type: "session", version: 3, id: randomUUID(), timestamp: new Date(), cwd: box.project };
+    const header = {
+      type: "session",
+      version: 3,
+      id: randomUUID(),
+      timestamp: new Date(),
+      cwd: box.cwd ?? box.project,
+    };
     const sessionPath = join(box.home, "sessions/shared.jsonl");
     mkdirSync(join(sessionPath, ".."), { recursive: true });
     writeFileSync(sessionPath, `${JSON.stringify(header)}\n`);
@@ -43,6 +49,6 @@ export function sharedPi(box) {
       await pi.esc();
       if (pi.status === undefined) spare.push(shared);
     });
-    return Object.assign(pi, { notices: [], statuses: [], onEvent: undefined });
+    return Object.assign(pi, { notices: [], statuses: [], panels: [], onEvent: undefined });
   });
 }

@@ -23,7 +23,9 @@ export function table(name, read, rows) {
 export const started = (options = {}) => ({
   ...turnedOn(INITIAL, "G", options, 0),
   gathered: true,
+  following: true,
   stamped: true,
+  betweenCalls: true,
   ignoredAtStart: "",
 });
 export const EPOCH = 7;
@@ -39,10 +41,13 @@ export const facts = ({ cost = 0, ...more } = {}) => ({
 export const prepared = (state) => ({
   ...state,
   lookedIn: EPOCH,
+  seenIn: EPOCH,
   gathered: true,
+  following: true,
   stamped: true,
+  betweenCalls: true,
   ignoredAtStart: "",
-  changed: { names: [] },
+  changes: {},
   begunIn: EPOCH,
 });
 
@@ -100,6 +105,8 @@ export function after(state, outcomes) {
 export function stepOf(state, more) {
   const step = next(state, facts(more));
   if (step.do === "wait") return `wait ${(step.until - facts(more).now) / 1000}`;
-  if (step.name === "listChanged") return stepOf({ ...state, changed: { names: [] } }, more);
+  // A look at the files comes before many steps, and matters only where a round has snapshots.
+  if (["look", "resume"].includes(step.name) && !state.tree) return stepOf({ ...state, seenIn: EPOCH }, more);
+  if (step.name === "listChanges") return stepOf({ ...state, changes: {} }, more);
   return step.name ?? (step.ending ? `stop ${step.ending}` : step.do);
 }

@@ -94,7 +94,7 @@ sideBySide("recipes", () => {
 
   scenario("keep a build green", { files: PROJECT, script: doing("touch fixed") }, async (box) => {
     const pi = await typeUntil(box, blocks("Keep a build")[0], /loop is on/);
-    await pi.shows(/#1 watching ↻ 29\ds/);
+    await pi.shows(/watching ↻ 29\ds/, 1);
   });
 
   const planned = steps(
@@ -139,7 +139,7 @@ sideBySide("recipes", () => {
       box.env.PATH = `${join(box.project, "bin")}:${box.env.PATH}`;
       const pi = await startPi(box);
       await pi.type(blocks("Watch a remote")[1]);
-      await pi.shows(/#1 watching/);
+      await pi.shows(/watching/, 1);
       assert.match(box.requests[0].instruction, /The step failed/);
       assert.deepEqual(
         [box.requests.length, remote("diff", "--name-only", "main~2", "main")],

@@ -3,9 +3,10 @@ import { clip, joinTruthy, Loop, type MaybeText, oneLine, plural, Refusal, WINDO
 import { addressee } from "../../remote/reach.ts";
 import { bodyOf, headline, saysSomething } from "../../rounds/replies.ts";
 import { withSlashes } from "../../util/files.ts";
-import { SCREEN_WIDTH, shellWord, splitWords, SUBJECT } from "../../util/text.ts";
+import { fromBytes, toBytes } from "../../util/git.ts";
+import { listed, SCREEN_WIDTH, shellWord, splitWords, SUBJECT } from "../../util/text.ts";
 import { Chain } from "../chain.ts";
-import { differences, fromBytes, gitMode, gitQuoted, namesOf, toBytes } from "../entries.ts";
+import { differences, gitMode, gitQuoted } from "../entries.ts";
 import { LOOP_IDENTITY, Repository } from "../repository.ts";
 import { Snapshots } from "../snapshots.ts";
 import { chainOf, REMEMBERED_PATHS } from "../state.ts";
@@ -188,7 +189,7 @@ function branchMessage({ commit, title, facts, report, changes }: ChainRound): s
   const results = facts.filter((fact) => fact !== "Kept" && fact !== "Not kept");
   return joinTruthy(
     "\n\n",
-    says ? subject : clip(`Change ${namesOf(changes)}`, SUBJECT),
+    says ? subject : clip(`Change ${listed(changes.map(({ path }) => fromBytes(path)))}`, SUBJECT),
     bodyOf(report, subject),
     [`Round: ${round}`, ...results].join("\n"),
     `${TRAILER}: ${commit}\n`,

@@ -1,6 +1,8 @@
 // What `git add` would make of a file's bytes: its filters, line ends and mode.
 import * as fs from "node:fs";
 import { join, posix } from "node:path";
+import { lstatOf } from "../../util/files.ts";
+import { records, toBytes } from "../../util/git.ts";
 import {
   type Change,
   type Entries,
@@ -9,10 +11,7 @@ import {
   foldersAbove,
   isLink,
   parentOf,
-  records,
-  toBytes,
 } from "../entries.ts";
-import { lstatOf } from "../ignored.ts";
 import { makeBelow, Repository } from "../repository.ts";
 
 /** Returns the entry that `git add` would store for a version of a path. `held` is the version that the index has. */

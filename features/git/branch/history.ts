@@ -1,6 +1,7 @@
 // Reads the rounds that were kept from the chain, which is the series of the loop's commits under refs/pi-loop.
+import { fieldsOf } from "../../util/git.ts";
 import { type Role, ROLE_TRAILER } from "../chain.ts";
-import { type Change, fieldsOf, fileMode } from "../entries.ts";
+import { type Change, fileMode } from "../entries.ts";
 import { headOfOlderChain, roleOfOlderCommit } from "../older.ts";
 import { Repository } from "../repository.ts";
 

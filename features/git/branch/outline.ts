@@ -2,8 +2,10 @@
 import * as fs from "node:fs";
 import { posix } from "node:path";
 import { oneLine } from "../../../index.ts";
+import { isProgress } from "../../util/files.ts";
+import { fromBytes } from "../../util/git.ts";
 import { SAVED_LATE, WITH_USERS_EDIT } from "../chain.ts";
-import { type Change, type Entries, type Entry, fromBytes, isSame } from "../entries.ts";
+import { type Change, type Entries, type Entry, isSame } from "../entries.ts";
 import { ignoreRules, nestedRules } from "../ignored.ts";
 import { Repository } from "../repository.ts";
 import { cleaner } from "./cleaner.ts";
@@ -33,7 +35,7 @@ export async function outline(
   const rounds = history.rounds.filter(({ at }) => at > after);
   const changes = rounds.flatMap((round) => round.changes.map((change) => ({ ...change, round })));
   const byPath = Map.groupBy(changes, ({ path }) => path);
-  if (!held.has(repository.progress)) byPath.delete(repository.progress);
+  for (const path of byPath.keys()) if (isProgress(path) && !held.has(path)) byPath.delete(path);
   const ends = [...byPath].map(([path, [first]]) => ({
     path,
     from: first?.to ?? first?.from,
@@ -100,9 +102,10 @@ async function ignoredAmong(repository: Repository, held: Entries, ends: Change[
   const tracked = await repository.files();
   const news = ends.filter(({ path }) => !held.has(path) && !tracked.has(path));
   const by = (rules: string): Promise<Change[]> =>
-    repository.withScratch((file) => {
+    repository.withScratch(async (file) => {
       fs.writeFileSync(file, rules, "latin1");
-      return repository.matching(news, ["-ci", "-X", file, "--", ":/"]);
+      const config = ["-c", `core.ignoreCase=${await repository.isSet("core.ignoreCase", false)}`];
+      return repository.matching(news, ["-ci", "-X", file, "--", ":/"], config);
     });
   const ignored = [...(await by(await ignoreRules(repository))), ...(await by(nestedRules(own).join("\n")))];
   return [...new Set(ignored.map(({ path }) => path))];

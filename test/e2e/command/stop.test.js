@@ -63,7 +63,7 @@ sideBySide("a stop", () => {
       [1, "Stop using tabs", 0],
       [2, "Please wrap up and stop.", 1],
     ]) {
-      await pi.shows(new RegExp(`#${round} ↻`));
+      await pi.shows(/↻/, round);
       await pi.type(text);
       await box.round(round + 1);
       assert.equal(hints(), expected);

@@ -68,10 +68,13 @@ sideBySide("--keep-best", () => {
       const { instruction } = await box.round(3);
       assert.match(instruction, /Score: 60 \(time, lower is better\)\. Best: 60[^]*scored 90\. .*taken back/);
       assert.doesNotMatch(instruction, /regression/);
-      assert.match((await box.round(5)).instruction, /scored 59\.5\. .*a gain under 2% counts as noise/);
+      assert.match((await box.round(5)).instruction, /less than 2% counts as noise[^]*scored 59\.5\. /);
       assert.match((await box.round(6)).text, /Round 2 .*score 90, taken back[^]*Round 5 .*score 40, kept/);
       assert.match(stderr, /^∞ loop #2\/6 .*check ✓ · score 90 · taken back · 3 files · took/m);
-      assert.match(stderr, /^5 +\d+s +\$0\.20 +✓ +40\* +kept +1 +Did 5\.$/m);
+      assert.match(
+        (await print(box, "/loop status")).stderr,
+        /^5 +\S+ +\d+s +\$0\.20 +✓ +40\* +kept +1\s+Did 5\.$/m,
+      );
       const [{ seconds: _seconds, ...result }] = box.custom("pi-loop-result");
       assert.deepEqual(result, {
         reason: "rounds",
@@ -117,13 +120,13 @@ sideBySide("--keep-best", () => {
       commitAll(box);
       const pi = await startPi(box);
       await pi.type(`${FASTER} --review judge --delay 1h`);
-      await pi.shows(/#1 ↻/);
+      await pi.shows(/↻/, 1);
       box.write({ between: "mine" });
       await pi.type("/loop");
-      await pi.shows(/#2 reviewing/);
+      await pi.shows(/reviewing/, 2);
       box.write({ during: "mine", notes: box.peek("notes").replace("six", "SIX") });
       verdict.release(say("FAIL: no"));
-      await pi.shows(/#2 ↻/);
+      await pi.shows(/↻/, 2);
       assert.deepEqual(["broken", "between", "during", "notes"].map(box.peek), [
         false,
         "mine",
@@ -142,13 +145,10 @@ sideBySide("--keep-best", () => {
       await pi.type(
         `/loop Work --keep-best --check 'test $LOOP_ROUND = 0 -o -f ../go || sleep 600; test ! -f second' --max 1`,
       );
-      assert.match(
-        (await box.request(2)).instruction,
-        /A round that makes a passing check fail is taken back/,
-      );
+      assert.match((await box.request(2)).instruction, /One that makes a passing check fail is taken back/);
       await pi.kill();
       pi = await startPi(box, "--continue");
-      await pi.shows(/#1\/1 checking/);
+      await pi.shows(/checking/, 1);
       await pi.kill();
       box.write({ "../go": "", mine: "written while it was down" });
       pi = await startPi(box, "--continue");

@@ -1,5 +1,6 @@
 import { execFileSync } from "node:child_process";
 import { join } from "node:path";
+import { PROJECT } from "../../harness/sandbox.js";
 import {
   assert,
   bash,
@@ -74,11 +75,11 @@ sideBySide("/loop-branch", () => {
       assert.match(await pi.command("/loop-branch night"), /no checkpoints.*--checkpoint/);
       box.write({ old: "uncommitted\n" });
       await pi.type("/loop Work --checkpoint --delay 1h");
-      await pi.shows(/#1 ↻/);
+      await pi.shows(/↻/, 1);
       assert.match(await pi.command("/loop-branch night"), /has 1 commit/);
       const first = git("rev-parse", "night");
       await pi.type("/loop");
-      await pi.shows(/#2 ↻/);
+      await pi.shows(/↻/, 2);
       const extended = await pi.command("/loop-branch night");
       assert.match(extended, /1 more commit[^]*uncommitted work.*: old/);
       assert.doesNotMatch(extended, /To undo/);
@@ -133,15 +134,15 @@ sideBySide("/loop-branch", () => {
       await terminal.type("/loop-branch");
       const screen = await terminal.shows(/apply -R/);
       paste(box, "To undo", screen);
-      assert.equal(git("status", "--short"), " M project/test/run.sh\n");
+      assert.equal(git("status", "-z"), ` M ${PROJECT}/test/run.sh\0`);
       const name = /branch (\S+) has/.exec(screen)[1];
       await terminal.type("/loop-branch");
       await terminal.shows(new RegExp(`every kept round[^]*git merge [^]*refs/heads/${name}\\n`));
-      git("restore", "--source", name, "--", ".", ":!project/test");
+      git("restore", "--source", name, "--", ".", `:!${PROJECT}/test`);
       paste(box, "To bring the work into your branch \\(", screen);
       assert.deepEqual(
-        [git("status", "--short"), git("rev-parse", "HEAD")],
-        [" M project/test/run.sh\n", git("rev-parse", name)],
+        [git("status", "-z"), git("rev-parse", "HEAD")],
+        [` M ${PROJECT}/test/run.sh\0`, git("rev-parse", name)],
       );
     },
   );
@@ -215,7 +216,7 @@ sideBySide("the branch is the files", () => {
       git("config", "filter.slow.clean", "touch ../began; until test -f ../go; do sleep 0.1; done; cat");
       const terminal = await startTerminal(box);
       await terminal.type("/loop Work --checkpoint --delay 1h");
-      await terminal.shows(/#1 ↻/);
+      await terminal.shows(/∞ loop ↻/);
       await terminal.type("/loop-branch night");
       await until(() => box.peek("../began") === "");
       await terminal.type("/loop-off");

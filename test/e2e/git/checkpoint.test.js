@@ -69,7 +69,8 @@ sideBySide("--checkpoint", () => {
       assert.match((await box.request(1)).instruction, /Open your report with one line on what you changed/);
       await pi.type("use tabs");
       edit.release(bash("touch lexer"));
-      assert.match(await pi.notice(/--max limit/), /^1 .* Change lexer$/m);
+      assert.doesNotMatch(await pi.notice(/--max limit/), /report/);
+      assert.match(await pi.command("/loop status"), /^1 .* Change lexer$/m);
       assert.equal(
         git("log", "-1", "--format=%B", chainIn(git)).trim(),
         "Round 1: Change lexer\n\nNot checked\n\nPi-Loop-Role: round",
@@ -98,7 +99,7 @@ sideBySide("--checkpoint", () => {
       mkdirSync(main);
       const git = commitAll({ ...box, project: main });
       rmSync(box.project, { recursive: true });
-      git("worktree", "add", "-q", box.project);
+      git("worktree", "add", "-qb", "work", box.project);
       box.write({ a: "1" });
     },
   };

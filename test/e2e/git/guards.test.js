@@ -54,7 +54,7 @@ sideBySide("only the round's own", () => {
       const git = commitAll(box);
       const { stderr } = await print(box, FASTER);
       assert.deepEqual(["ms", ".env.bak", "dataset/rows"].map(box.peek), ["100\n", "key", "rows"]);
-      assert.equal(count(stderr, "do not cover .env.bak: it was moved"), 2, stderr);
+      assert.equal(stderr.match(/do not cover \.env\.bak.*: it was moved/g).length, 2, stderr);
       assert.doesNotMatch(chained(git), /\.env|dataset/);
     },
   );
@@ -134,7 +134,7 @@ sideBySide("what it cannot cover", () => {
       truncateSync(join(box.project, "old.bin"), 51e6);
       const { stderr } = await print(box, FASTER.replace("echo time", "echo >> old.bin; echo time"));
       assert.deepEqual([box.peek("ms"), statSync(join(box.project, "new.bin")).size > 6e7], ["100\n", true]);
-      assert.equal(count(stderr, "over 50 MB"), 4, stderr);
+      assert.equal(stderr.match(/\.bin(?=.*over 50 MB)/g).length, 4, stderr);
       assert.doesNotMatch(chained(git), /\.bin/);
     },
   );
@@ -198,7 +198,7 @@ sideBySide("closed on failure", () => {
       await pi.type(FASTER);
       await pi.shows(/waiting for you/);
       await pi.type("/loop-off");
-      assert.match(await pi.notice(/you stopped it/), /best 100 [^]*Round 1 could not be guarded/);
+      assert.match(await pi.notice(/you stopped it/), /best 100, [^]*Round 1 could not be guarded/);
       assert.deepEqual(
         rows(box).map(({ best, fate }) => [best, fate]),
         [[undefined, undefined]],
@@ -215,7 +215,7 @@ sideBySide("closed on failure", () => {
       const run = await startPrint(box, `${GUARDED} --max 1`);
       await box.request(2);
       await run.kill("SIGTERM");
-      execFileSync("sh", ["-c", "rm -rf project; mv clone project"], { cwd: box.root });
+      execFileSync("sh", ["-c", 'rm -rf "$0"; mv clone "$0"', box.project], { cwd: box.root });
       const { code, stderr } = await print(box, "--continue", "/loop");
       assert.deepEqual([code, box.peek("test/run.sh")], [3, files["test/run.sh"]], stderr);
       assert.match(box.requests[2].instruction, /your earlier edits are gone/);
@@ -288,7 +288,10 @@ sideBySide("a session and a chain that 5a189b3 stored", () => {
       });
       const { code, stderr } = await print(box, "--session", "../old.jsonl", "/loop");
       assert.deepEqual([code, box.peek("ms"), box.peek("extra")], [0, "50\n", false], stderr);
-      assert.match(stderr, /^1 .* 60\* +kept.*\n2 .* 90 +taken back.*\n3 .* 50\* +kept/m);
+      assert.match(
+        (await print(box, "--session", "../old.jsonl", "/loop status")).stderr,
+        /^1 .* 60\* +kept[^]*^2 .* 90 +taken back[^]*^3 .* 50\* +kept/m,
+      );
       await print(box, "--session", "../old.jsonl", "/loop-branch night");
       assert.deepEqual(
         ["night~2", "night~1", "night"].map((commit) => git("show", `${commit}:ms`)),

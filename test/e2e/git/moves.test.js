@@ -144,13 +144,13 @@ sideBySide("a move of HEAD", () => {
     { files },
     async (box) => {
       commitAll(box);
-      box.env.GIT_TRACE2 = "/dev/null";
-      box.model.script = steps(bash("echo $GIT_TRACE2"), say("Done."));
+      box.env.GIT_TRACE2_EVENT = "/dev/null";
+      box.model.script = steps(bash("echo $GIT_TRACE2_EVENT"), say("Done."));
       const pi = await startPi(box);
       await pi.type("/loop Work --checkpoint --delay 1h");
       await pi.shows(/↻/);
-      assert.match(box.requests[1].last, /\.git\/pi-loop\/.*\/trace/);
-      assert.equal((await pi.ask("bash", { command: "echo $GIT_TRACE2" })).output, "/dev/null\n");
+      assert.match(box.requests[1].last, /\.git\/pi-loop-trace-/);
+      assert.equal((await pi.ask("bash", { command: "echo $GIT_TRACE2_EVENT" })).output, "/dev/null\n");
     },
   );
 });

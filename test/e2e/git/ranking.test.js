@@ -75,12 +75,16 @@ sideBySide("the best", () => {
   for (const [name, [check, options, ideas, expected, ms = "100"]] of Object.entries(cases)) {
     scenario(name, { files: { ms }, script: doing(...ideas) }, async (box) => {
       commitAll(box);
-      const { stderr } = await print(box, loop(check, options));
-      assert.deepEqual(results(box), expected, stderr);
+      const pi = await sharedPi(box);
+      await pi.type(loop(check, options));
+      await pi.notice(/The loop is off/, 90);
+      const told = pi.notices.join("\n");
+      assert.deepEqual(results(box), expected, told);
       assert.match(
-        stderr,
-        new RegExp(`^Baseline: ${ms} [^]*#1[^]*baseline ${ms}\\n[^]*^start +✓ +100$`, "m"),
+        told,
+        new RegExp(`^Baseline: ${ms} [^]*(?:baseline ${ms}\\n|best 100, the baseline)`, "m"),
       );
+      assert.match(await pi.command("/loop status"), /^start +✓ +100$/m);
     });
   }
 
@@ -104,7 +108,7 @@ sideBySide("the best", () => {
     async (box) => {
       const pi = await sharedPi(box);
       await pi.type(`/loop Work --minimize time --max 3 --check '${onRun(2, "echo time: 80")}'`);
-      await pi.notice(/best 90 after round 2/);
+      await pi.notice(/best 90, after round 2/);
       assert.doesNotMatch((await box.round(3)).text, /got worse|Best: 80/);
     },
   );
@@ -147,7 +151,7 @@ sideBySide("the best", () => {
       commitAll(box);
       const pi = await sharedPi(box);
       await pi.type(loop(TIME, "--delay 1h --max 2"));
-      await pi.shows(/#1\/2 ↻/);
+      await pi.shows(/↻/, 1);
       box.write({ ms: "80\n" });
       await pi.type("/loop");
       await pi.notice(/--max limit/);

@@ -21,7 +21,7 @@ sideBySide("a plain loop", () => {
       box.write({ "../git-ran": "" });
       await pi.type("/loop Work --max 5");
       await pi.notice(/--max limit/);
-      assert.equal(box.peek("../git-ran").length, 4, "HEAD and the status, twice");
+      assert.equal(box.peek("../git-ran").length, 2, "twice at the start, where it fails, and so not again");
     },
   );
 

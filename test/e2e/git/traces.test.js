@@ -49,7 +49,7 @@ sideBySide("a take-back", () => {
 
   scenario("is not promised in a folder that the repository ignores", { files: { a: "1" } }, async (box) => {
     const pi = await sharedPi(box);
-    for (const rules of ["project\n", "*\n", "project/*\n"]) {
+    for (const rules of ["*project\n", "*\n", "*project/*\n"]) {
       rmSync(join(box.root, ".git"), { recursive: true, force: true });
       box.write({ "../.gitignore": `agent\n${rules}` });
       commitAll({ ...box, project: box.root });

@@ -107,7 +107,7 @@ sideBySide("what the user saves while the model thinks", () => {
   scenario("is named in the ending if it is protected", { files }, async (box) => {
     commitAll(box);
     box.model.script = steps(bash("true"), saving(box, { "test/a": "", notes: "" }, say("Done.")));
-    assert.match(await run(box, "/loop Work --protect test --max 1"), /taken for your own edits: test\/a\. /);
+    assert.match(await run(box, "/loop Work --protect test --max 1"), /Changed by you: test\/a -1, notes/);
   });
 });
 
@@ -147,7 +147,7 @@ sideBySide("after a crash", () => {
 
 sideBySide("--protect holds while the model answers a message", () => {
   for (const [when, options, shown] of [
-    ["during the check", '--check "test $LOOP_ROUND = 0 -o -f ../go || sleep 600"', /#1 checking/],
+    ["during the check", '--check "test $LOOP_ROUND = 0 -o -f ../go || sleep 600"', /checking/],
     ["in a wait", "", /↻/],
   ]) {
     scenario(when, { files }, async (box) => {
@@ -161,7 +161,7 @@ sideBySide("--protect holds while the model answers a message", () => {
       );
       const pi = await sharedPi(box);
       await pi.type(`/loop Work --protect test --delay 1h ${options}`);
-      await pi.shows(shown);
+      await pi.shows(shown, 1);
       await pi.type("/loop-tell Look again");
       await pi.notice(/In answer to you, the model changed protected paths, which were put back: test\/a\. /);
       await box.request(4);
@@ -187,7 +187,7 @@ sideBySide("nothing is undone unsaid", () => {
         execFileSync("sh", ["-c", command], { cwd: box.project, encoding: "utf8" }).trim().split("\n").length,
         13,
       );
-      paste(box, "To get a file back", text.replace(":/FILE", ":/zz"));
+      paste(box, "To get a file back", text.replace("FILE", "zz"));
       assert.equal(box.peek("zz"), "2\n");
     },
   );
@@ -265,7 +265,10 @@ sideBySide("nothing is undone unsaid", () => {
         box,
         "/loop Work --keep-best --minimize ms --max 2 --check 'echo ms: $(($(cat ms) + $(cat data/more)))'",
       );
-      assert.match(text, /the files score 70 now[^]*The best was 30 after round 1/);
+      assert.match(
+        text,
+        /The best was 30, after round 1, and the last check of those files read 70 \(ms, lower is better\)\.\n/,
+      );
       const { best, formerBest } = box.custom("pi-loop-result")[0];
       assert.deepEqual([best, formerBest], [70, 30]);
     },

@@ -65,13 +65,18 @@ sideBySide("the cost", () => {
     },
   );
 
-  scenario("of a model without a price is warned of at a switch too", { script: rounds() }, async (box) => {
-    const pi = await sharedPi(box);
-    assert.doesNotMatch(await pi.command("/loop Work --delay 1h --max-cost 5"), /no price|no limit/);
-    await pi.shows(/↻/);
-    await pi.ask("set_model", { provider: "scripted", modelId: "free" });
-    await until(() => pi.notices.some((text) => /free has no price/.test(text)));
-  });
+  scenario(
+    "of a model without a price is warned of once a reply has come without one",
+    { script: rounds() },
+    async (box) => {
+      const pi = await sharedPi(box);
+      assert.doesNotMatch(await pi.command("/loop Work --delay 1h --max-cost 5"), /no price|no limit/);
+      await pi.shows(/↻/);
+      await pi.ask("set_model", { provider: "scripted", modelId: "free" });
+      await pi.type("/loop");
+      await until(() => pi.notices.some((text) => /free has no price/.test(text)));
+    },
+  );
 
   scenario(
     "has no limit unless an option gives one, and the start says so",

@@ -34,7 +34,7 @@ sideBySide("options and limits", () => {
       await pi.ask("set_model", { provider: "scripted", modelId: "free" });
       assert.match(
         await pi.command("/loop --max-cost 2 --file off --model off"),
-        /free has no price[^]*Options: --max 5 --max-cost 2$/,
+        /Options: --max 5 --max-cost 2$/,
       );
       assert.equal(await pi.modelId(), "free");
       await pi.type("/loop-off-now");
@@ -61,7 +61,7 @@ sideBySide("options and limits", () => {
       await pi.type("/loop");
       await until(() => box.state().phase === "off");
       assert.deepEqual(reports(box), [1, 2, 3, 4, 5, 6]);
-      assert.ok(pi.statuses.includes("∞ loop #4/6"));
+      assert.ok(pi.panels.some((lines) => /^Round 4 .* 3 rounds left of --max$/.test(lines?.[0])));
     },
   );
 

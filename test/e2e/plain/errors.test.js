@@ -37,7 +37,7 @@ sideBySide("provider errors", () => {
       assert.deepEqual(third.messages, first.messages);
       assert.match(retry.instruction, /^Loop round 1\.[^]*ended in an error/);
       assert.equal(prefixBreaks(box.requests), 0);
-      assert.ok(["∞ loop #1 ↻ 9s", "∞ loop #1 ↻ 3s"].every((text) => pi.statuses.includes(text)));
+      assert.ok(["∞ loop ↻ 9s", "∞ loop ↻ 3s"].every((text) => pi.statuses.includes(text)));
       assert.ok(!pi.statuses.some((text) => text.includes("⚠")));
       assert.ok(!pi.notices.some((text) => text.includes("Esc")));
     },

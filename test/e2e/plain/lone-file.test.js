@@ -99,7 +99,7 @@ sideBySide("the lone file", () => {
       await pi.quit();
       assert.equal(readFileSync(box.sessionFiles()[0], "utf8"), stored);
       pi = await startPi(box, "--continue");
-      await pi.shows(/#2\/5/);
+      await pi.shows(/∞ loop/, 2);
     },
   );
 

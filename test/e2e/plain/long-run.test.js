@@ -30,9 +30,10 @@ sideBySide("a long run", () => {
       box.model.script = reading(Infinity);
       pi = await startPi(box, "--continue");
       await pi.notice(/resumed, with 24 rounds and \$4\.80/);
-      const report = await pi.notice(/--max limit/);
+      await pi.notice(/--max limit/);
+      const report = await pi.command("/loop status");
       assert.deepEqual(tableOf(report), range(17, 26));
-      assert.match(report, /16 more not shown/);
+      assert.match(report, /16 more in \/loop status all/);
       assert.deepEqual([box.state().phase, box.state().iteration], ["off", 26]);
     },
   );
@@ -89,7 +90,8 @@ sideBySide("a long run", () => {
       box.write({ "../old.jsonl": stored.replaceAll("/project", box.project) });
       const pi = await startPi(box, "--session", "../old.jsonl");
       await pi.notice(/resumed, with 13 rounds/);
-      assert.deepEqual(tableOf(await pi.notice(/--max limit/)), range(6, 15));
+      await pi.notice(/--max limit/);
+      assert.deepEqual(tableOf(await pi.command("/loop status")), range(6, 15));
       assert.deepEqual(
         box.requests.map(({ round }) => round),
         [14, 14, 15, 15],

@@ -85,13 +85,13 @@ sideBySide("rounds", () => {
       assert.match((await box.round(2)).instruction, /no tool call/);
       assert.match((await box.round(3)).instruction, /Find the cause first/);
       assert.match((await box.round(4)).instruction, /must see\.\n\nUse your tools\.$/);
-      await pi.shows(/^∞ loop #4$/);
-      for (const text of ["∞ loop #1", "∞ loop #2 ⚠", "∞ loop #2 · 1 tool (1 failed)", "∞ loop #3 ✗"]) {
+      await pi.shows(/^∞ loop$/, 4);
+      for (const text of ["∞ loop", "∞ loop ⚠", "∞ loop · 1 tool (1 failed)", "∞ loop ✗"]) {
         assert.ok(pi.statuses.includes(text), text);
       }
       assert.match(
-        pi.statuses.findLast((text) => text.includes("#3")),
-        /^∞ loop #3 · 3 tools \(1 failed\) \d+\.\ds$/,
+        pi.statuses.findLast((text) => text.includes("3 tools")),
+        /^∞ loop · 3 tools \(1 failed\) \d+\.\ds$/,
       );
     },
   );
@@ -108,7 +108,7 @@ sideBySide("rounds", () => {
       assertWaited(third, fourth, 2);
       assertWaited(fourth, fifth, 4);
       assertWaited(report, sixth, 0);
-      assert.ok(pi.statuses.includes("∞ loop #4 ↻ 3s ⚠"));
+      assert.ok(pi.statuses.includes("∞ loop ↻ 3s ⚠"));
     },
   );
 

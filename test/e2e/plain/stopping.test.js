@@ -93,7 +93,7 @@ sideBySide("stopping", () => {
     async (box) => {
       const pi = await sharedPi(box);
       await pi.type("/loop Work");
-      await pi.shows(/#2 · 1 tool/);
+      await pi.shows(/· 1 tool/, 2);
       await stopNow(box, pi);
       await box.staysQuiet(1);
       assert.equal(box.requests.length, 3);
@@ -109,7 +109,7 @@ sideBySide("stopping", () => {
       await pi.type("/loop Work");
       await box.request(1);
       await pi.type("/loop-off");
-      assert.equal(pi.status, "∞ loop #1 finishing…");
+      assert.equal(pi.status, "∞ loop finishing…");
       await pi.type("/loop");
       first.release(say("One."));
       assert.equal((await box.request(2)).instructions.length, 2);

@@ -22,7 +22,7 @@ sideBySide("limits", () => {
 
   for (const [what, command, cause] of [
     ["session's folder", "rm -rf .loop", /session cannot be saved \(ENOENT/],
-    ["working directory", "rm -rf $PWD", /working directory .* is gone/],
+    ["working directory", 'rm -rf "$PWD"', /working directory .* is gone/],
   ]) {
     const args = command.includes(".loop") ? ["--session-dir", ".loop"] : [];
     scenario(`headless, a deleted ${what} exits 1`, { script: doing(command, "true") }, async (box) => {

@@ -47,7 +47,7 @@ sideBySide("state", () => {
       appendFileSync(box.sessionFiles()[0], '{"type":"custom","customType":"pi-loop-state","data":{"pha');
 
       pi = await startPi(box, "--continue");
-      await pi.shows(/#2 · 1 tool/);
+      await pi.shows(/· 1 tool/, 2);
       await pi.kill();
 
       pi = await startPi(box, "--continue");
@@ -76,7 +76,7 @@ sideBySide("state", () => {
       assertWaited({ at: Date.now() }, await box.request(2), 1, 3);
       assert.deepEqual(box.requests[1].messages, box.requests[0].messages);
       await box.staysQuiet(WATCHDOG + 1);
-      assert.equal(pi.status, "∞ loop #1");
+      assert.equal(pi.status, "∞ loop");
       assert.ok(!pi.notices.some((text) => text.includes("loaded twice")));
     },
   );

@@ -18,7 +18,7 @@ sideBySide("the terminal UI", () => {
       const terminal = await startTerminal(box);
       await terminal.type(`/loop Tidy the parser ${"and more ".repeat(12)}`);
       await box.round(2);
-      const screen = await terminal.shows(/^∞ loop #2\s*$/m);
+      const screen = await terminal.shows(/^ Round 2 [^]*^∞ loop\s*$/m);
       assert.match(screen, /^ ∞ loop #2 · Tidy the parser and more.*\.\.\.\s*$/m);
       assert.doesNotMatch(screen, /most valuable/);
       await terminal.press("C-o");
@@ -26,7 +26,7 @@ sideBySide("the terminal UI", () => {
       await terminal.press("C-o");
 
       await terminal.press("Escape");
-      await terminal.shows(/\/loop-off-now does[^]*∞ loop #2 ↻ \ds/);
+      await terminal.shows(/\/loop-off-now does[^]*∞ loop ↻ \ds/);
       for (const key of "/relo") {
         await terminal.keys(key);
         await sleep(900);

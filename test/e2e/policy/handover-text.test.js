@@ -27,10 +27,10 @@ sideBySide("a handover", () => {
       await box.request(1);
       await pi.idle();
       await pi.type("/loop Implement the plan above --fresh --delay 1h");
-      await pi.shows(/#1 ↻/);
+      await pi.shows(/↻/, 1);
       box.model.script = answering("Dropped.");
       await pi.type("Drop the tables");
-      await pi.shows(/#2 ↻/);
+      await pi.shows(/↻/, 2);
       await pi.type("/loop --delay off --max 13");
       const { text } = await box.round(13);
       assert.match(text, /before this goal was given\nPlan: first the lexer\./);

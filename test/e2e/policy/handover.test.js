@@ -15,7 +15,7 @@ sideBySide("handover", () => {
   let correct;
   const act = async (n) => {
     if (n === 3) await correct();
-    return write("PROGRESS.md", `Reached step ${n}`);
+    return { tools: [...write("PROGRESS.md", `Reached step ${n}`).tools, ...write("work", `${n}`).tools] };
   };
   const work = rounds({ last: 60, act });
   scenario(

@@ -33,7 +33,7 @@ sideBySide("the instruction", () => {
       await pi.type("/loop Publish");
       assert.match(
         (await box.round(2)).instruction,
-        /Never get round a missing credential, permission or approval.*other work/,
+        /Never get round a missing credential, permission or approval/,
       );
       await pi.notice(/^attention idle: The model is blocked: "publishing needs NPM_OTP"/);
     },

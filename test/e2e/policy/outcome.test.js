@@ -44,7 +44,7 @@ sideBySide("a round's outcome", () => {
     },
   );
 
-  const worker = steps(bash("true"), say("LOOP_DONE"), write("aside", "x"), say("An answer."));
+  const worker = steps(bash("touch work"), say("LOOP_DONE"), write("aside", "x"), say("An answer."));
   const reviewer = steps(HANG, say("PASS"));
   scenario(
     "a question during the review loses no claim, and is not the round's work",
@@ -57,7 +57,7 @@ sideBySide("a round's outcome", () => {
       await pi.notice(/goal is met/);
       assert.deepEqual(
         rows(box).map(({ report, files }) => [report, files]),
-        [["", 0]],
+        [["Change work", 1]],
       );
       assert.match(box.requests.at(-1).last, /final report\nLOOP_DONE/);
     },
@@ -69,7 +69,7 @@ sideBySide("a round's outcome", () => {
     async (box) => {
       const pi = await startPi(box);
       await pi.type(`/loop Work --step-timeout 1 --check "test $LOOP_ROUND = 0 -o -f go || sleep 600"`);
-      await pi.shows(/#1 checking/);
+      await pi.shows(/checking/, 1);
       await pi.type("A question");
       await box.request(2);
       await pi.idle();

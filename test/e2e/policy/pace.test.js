@@ -26,8 +26,9 @@ sideBySide("the slowdown", () => {
       const fifth = await box.round(5);
       assertWaited(box.requests[5], box.requests[6], 2);
       assertWaited(box.requests[7], fifth, 4);
-      assert.match(fifth.instruction, /wait inside one shell command/);
-      await pi.shows(/#5 ↻ [67]s/);
+      assert.match(fifth.instruction, /only whether it still holds/);
+      assert.doesNotMatch(fifth.instruction, /shell command|tool call|your tools/);
+      await pi.shows(/↻ [67]s/, 5);
       assert.deepEqual(attention(pi), ["idle"]);
       box.model.script = (request) =>
         request.last === "It is up" ? say("Good.") : rounds({ last: 6 })(request);

@@ -33,7 +33,7 @@ sideBySide("a stop", () => {
 
       const { code, stderr } = await print(from(box, ".."), "/loop-off-now");
       assert.deepEqual([code, run.exited], [2, false]);
-      const [, session] = /nothing was stopped[^]*"Mend the parser".*\n {2}pi -p --session (\S+)/.exec(
+      const [, session] = /nothing was stopped[^]*"Mend the parser".*\n {2}pi -p --session "(.+?)"/.exec(
         stderr,
       );
       assert.equal((await print(from(box, ".."), "--session", session, "/loop-off-now")).code, 0);

@@ -60,14 +60,14 @@ sideBySide("from any shell in the folder", () => {
     assert.equal(code, 2);
     assert.match(stderr, /"Second goal" \(running.*\n {2}pi -p --session ".*my sessions.*" "\/loop off-now"/);
     const [, id] = /"First goal".*\n {2}pi -p --session (\S+)/.exec(stderr);
-    assert.deepEqual([first.status, second.status], ["∞ loop #1", "∞ loop #1"]);
+    assert.deepEqual([first.status, second.status], ["∞ loop", "∞ loop"]);
 
     const chosen = await print(box, "--session", id, "/loop off-now");
     assert.match(chosen.stderr, /stops at once[^]*Second goal/);
     assert.equal(chosen.code, 2);
     await first.notice(/you stopped it/);
     assert.match(await first.command("/loop-off"), /already off[^]*"Second goal" \(running/);
-    assert.equal(second.status, "∞ loop #1");
+    assert.equal(second.status, "∞ loop");
   });
 
   scenario(

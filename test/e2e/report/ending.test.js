@@ -36,7 +36,7 @@ sideBySide("the ending", () => {
       const ending = await pi.notice(/--max limit/);
       assert.match(
         ending,
-        /^The loop is off.*\n12 rounds, \$2\.40\nChanged: new, old\n.*notes:\n- Round 1: The cache leaks\.\n- Round 1: I assumed UTC\.\n.*blocked: DATABASE_URL is missing\n[^]*\nNext, to go on: \/loop$/,
+        /^The loop is off.*\n.*blocked: DATABASE_URL is missing\n12 rounds, \$2\.40\n\nChanged: new \+1, old -1\n\n.*notes:\n- Round 1: The cache leaks\.\n- Round 1: I assumed UTC\.\n\nNext, once that is resolved: \/loop$/,
       );
       assert.equal(count(await pi.command("/loop status"), "Round 1: "), 2);
       const [{ notes, needs }] = box.custom("pi-loop-result");
@@ -57,7 +57,7 @@ sideBySide("the ending", () => {
     "fits 80×24, and is on the screen again after pi --continue",
     { files, script: rounds({ act, report }) },
     async (box) => {
-      const whole = /The loop is off[^]*Changed: new, old[^]*cache leaks[^]*DATABASE_URL[^]*Next, /;
+      const whole = /The loop is off[^]*DATABASE_URL[^]*Changed: new \+1, old -1[^]*cache leaks[^]*Next, /;
       const first = await startTerminal(box, { rows: 24 });
       await first.type("/loop Work --max 12");
       assert.equal(count(await first.shows(whole), "The loop is off"), 1);

@@ -46,7 +46,7 @@ sideBySide("the morning", () => {
       commitAll(box);
       assert.match(
         (await ending(box, "/loop Work --max 1")).text,
-        /No file has changed in project\/, leaving aside what git ignores/,
+        /No file has changed, leaving aside what git ignores/,
       );
     },
   );

@@ -80,7 +80,7 @@ sideBySide("headless", () => {
     async (box) => {
       const { code, stderr } = await print(box, "/loop Work");
       assert.deepEqual([code, box.requests.length, box.state().phase], [1, 3, "running"]);
-      assert.match(stderr, /cannot be reached.*\n.*Invalid API key/);
+      assert.match(stderr, /cannot be reached.*\n+.*Invalid API key/);
     },
   );
 

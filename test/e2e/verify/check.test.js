@@ -128,11 +128,15 @@ sideBySide("the check", () => {
       await pi.type(`/loop Work --check "cat score; false" --until-done --max 50 --max-cost 5`);
       const told = (await box.round(5)).instructions;
       assert.match(told[1], /Score: 5 .* Best: 5, after round 1[^]*LOOP_DONE is rejected/);
-      assert.match(told[2], /Score: 9\.5 [^]*record the assumption/);
+      assert.match(told[2], /Score: 9\.5 [^]*whether it still holds/);
       assert.match(told[3], /Score: -12 .* Best: 9\.5, after round 2[^]*mend the regression/);
       assert.doesNotMatch(told[4], /Score: |regression/);
       await pi.notice(/"SCORE: 87,5" is ignored/);
-      assert.ok(pi.statuses.includes("∞ loop #3/50 · check ✗ · score 9.5 · $0.40/$5"));
+      assert.ok(
+        pi.panels.some((lines) =>
+          /^Round 3 · \$0\.40 · \$4\.60 left of --max-cost,check ✗ · score 9\.5 /.test(lines),
+        ),
+      );
       assert.equal(prefixBreaks(box.requests), 0);
 
       const report = await pi.command("/loop status");
@@ -144,7 +148,7 @@ sideBySide("the check", () => {
         /Productive +4 rounds/,
         /Cost +\$0\.80\/\$5/,
         /Last check +✗ exit 1/,
-        /Best score +9\.5 after round 2 +▆▇█▁/,
+        /Best score +9\.5, after round 2 +▆▇█▁/,
       ]) {
         assert.match(report, row);
       }
@@ -181,7 +185,7 @@ sideBySide("the check", () => {
     "with no check, only a real claim about the current goal ends the loop",
     {
       script: steps(
-        bash("echo LOOP_DONE"),
+        bash("echo LOOP_DONE | tee work"),
         { thinking: "LOOP_DONE", text: "I will not say LOOP_DONE yet.\n```\nLOOP_DONE\n```" },
         async () => {
           await changeGoal();

@@ -1,6 +1,7 @@
 // What people type from habit, and what models answer.
 import {
   assert,
+  bash,
   count,
   print,
   rounds,
@@ -14,7 +15,7 @@ sideBySide("replies and checks", () => {
   const reports = ["## LOOP_DONE status: NOT reached", "LOOP_DONE: pending", "<promise>COMPLETE</promise>"];
   scenario(
     "a doubtful claim is not done, and the model is told how to make one",
-    { script: rounds({ report: (n) => reports[n - 1] }) },
+    { script: rounds({ act: (n) => bash(`touch ${n}`), report: (n) => reports[n - 1] }) },
     async (box) => {
       const { code } = await print(box, "/loop Work --until-done --max 5");
       assert.deepEqual([code, box.requests.length], [0, 6]);

@@ -102,11 +102,11 @@ sideBySide("a pass that leaves doubt", () => {
       const { text, result } = await ending(box, LOOP);
       assert.match(
         (await box.round(2)).instruction,
-        /doubts:\n- It passes only with the model's changes to package\.json\. Without them it fails[^]*1 failed[^]*\nUndo each/,
+        /a look:\n- The check passes only with the changes to package\.json\. Without them it fails[^]*1 failed[^]*\nEach may be right/,
       );
       assert.match(
         text,
-        /^The loop is off: the check passes, but the work needs a look[^]*doubts remain:\n- It passes only/,
+        /^The loop is off: the check passes, but the work needs a look[^]*doubts remain:\n- The check passes only/,
       );
       assert.deepEqual(
         [result.reason, result.met, result.passed, result.rounds, result.doubts.length],
@@ -153,7 +153,7 @@ sideBySide("a pass that leaves doubt", () => {
     [
       "- [x] Tides\n- [ ] Waves\n",
       "sed -i /Waves/d TODO.md",
-      /TODO\.md had 2 boxes at the start, and has 1 now/,
+      /TODO\.md has lost 1 of its boxes, which were not ticked/,
     ],
     ["- [ ] Waves\n", "sed -i 's/\\[ /[x/' TODO.md", /ticked in TODO\.md, and no other file/],
     ["- [ ] Waves\n", "rm TODO.md", /TODO\.md cannot be read whole: it is gone/],
@@ -193,7 +193,7 @@ sideBySide("a pass that leaves doubt", () => {
   };
   scenario(
     "is no standing checklist or roadmap",
-    { files: lists, script: rounds({ report: () => "LOOP_DONE" }) },
+    { files: lists, script: rounds({ act: () => bash("touch work"), report: () => "LOOP_DONE" }) },
     async (box) => {
       const { result } = await ending(box, "/loop Follow PROMPT.md --until-claimed");
       assert.deepEqual([result.met, result.rounds], [true, 1]);
@@ -209,6 +209,53 @@ sideBySide("a pass that leaves doubt", () => {
         "/loop Work --until-done --check 'echo >> ../runs; test -f fixed -o $(wc -l < ../runs) = 2'",
       );
       assert.deepEqual([result.met, result.rounds], [true, 2]);
+    },
+  );
+});
+
+sideBySide("a list", () => {
+  const claims = (...deeds) =>
+    rounds({ act: (n) => bash(deeds[n - 1] ?? "true"), report: () => "LOOP_DONE" });
+
+  scenario(
+    "may lose its ticked boxes, also those that the model has ticked",
+    {
+      files: {
+        "PLAN.md": "- [x] Tides\n- [ ] Waves\n- [ ] Wind\n\n| Name | Default |\n|-|-|\n| tags | [] |\n",
+      },
+      script: claims(
+        "sed -i '/Tides/d; s/\\[ ] Waves/[x] Waves/' PLAN.md; touch a",
+        "sed -i '/Waves/d; s/\\[ ]/[x]/' PLAN.md",
+      ),
+    },
+    async (box) => {
+      const { result } = await ending(box, "/loop Do PLAN.md --until-claimed");
+      assert.deepEqual([result.met, result.rounds], [true, 2]);
+    },
+  );
+
+  for (const [count, doubt] of [
+    [1000, /tasks\/999\.md has an open box/],
+    [5001, /PLAN\.md names more files than the loop reads/],
+  ]) {
+    const names = Array.from({ length: count }, (_, i) => `tasks/${i % 1000}.md`);
+    const tasks = Object.fromEntries(names.map((name, i) => [name, `- [${i === 999 ? " " : "x"}] Task`]));
+    scenario(
+      `with ${count} links is not met unread`,
+      { files: { ...tasks, "PLAN.md": names.join("\n") }, script: claims("touch work") },
+      async (box) =>
+        assert.match((await ending(box, "/loop Do PLAN.md --until-claimed")).result.doubts.join(), doubt),
+    );
+  }
+
+  scenario(
+    "is not needed: a claim with no change is challenged once, and then met",
+    { script: claims() },
+    async (box) => {
+      const { text, result } = await ending(box, "/loop Work --until-claimed");
+      assert.match((await box.round(2)).instruction, /No file has changed since the goal was given/);
+      assert.deepEqual([result.met, result.rounds], [true, 2]);
+      assert.match(text, /^The loop is off: the goal is met, and the model has changed no file\.\n/);
     },
   );
 });

@@ -24,7 +24,7 @@ sideBySide("evidence", () => {
       assert.deepEqual([code, box.state().iteration], [3, 2]);
       assert.match(
         (await box.round(2)).instruction,
-        /doubts:\n- .*\[ \] Parser\n- .*\[ \] Printer\nUndo .*claim again/,
+        /a look:\n- .*\[ \] Parser\n- .*\[ \] Printer\nEach .*claim again/,
       );
       assert.match(
         stderr,
@@ -80,7 +80,7 @@ sideBySide("evidence", () => {
     {
       extensions: { "tagger.js": tagger, "router.js": router },
       script: pair(
-        claims(() => bash("true")),
+        claims(() => bash("touch work")),
         () => say("PASS"),
       ),
     },
@@ -104,8 +104,9 @@ sideBySide("evidence", () => {
       assert.match(stderr, /^∞ loop #1\/1 .*timed out \(--check-timeout\)/m);
       assert.match(
         stderr,
-        /loop is off[^]*\nThe check fails \(timed out after 1s; --check-timeout.*\n {2}still building\n[^]*✗ timeout/,
+        /loop is off[^]*\nThe check fails \(timed out after 1s; --check-timeout.*\n {2}still building\n/,
       );
+      assert.match((await print(box, "/loop status")).stderr, /^1 .*✗ timeout/m);
       assert.match(box.requests[0].instruction, /timed out.*--check-timeout/);
     },
   );

@@ -30,7 +30,7 @@ sideBySide("the check's output", () => {
       for (const text of [await pi.notice(/--max limit/), box.requests[0].instruction])
         assert.match(text, /applies the discount[^]*Expected: 90[^]*90000/);
       assert.ok(box.requests[0].instruction.length < 6000);
-      assert.ok((await pi.notice(/--max limit/)).split("\n").length <= 16);
+      assert.ok((await pi.notice(/--max limit/)).split("\n").length <= 24);
       await pi.type('/loop Work --check "seq 150; echo SCORE: 7" --until-claimed --max 1');
       assert.match((await box.round(2)).instruction, /passes \(exit 0\)\.\n\nScore: 7 /);
     },
@@ -49,7 +49,7 @@ sideBySide("the check's output", () => {
       await pi.type("/loop 完成PROMPT.md中的任务 --until-claimed");
       assert.match(
         (await box.round(2)).instruction,
-        /doubts:\n- docs.PLAN\.md has an open box: \[ \] The lexer\nUndo/,
+        /a look:\n- docs.PLAN\.md has an open box: \[ \] The lexer\nEach/,
       );
     },
   );

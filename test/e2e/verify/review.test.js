@@ -1,6 +1,7 @@
 import {
   assert,
   assertWaited,
+  bash,
   commitAll,
   fail,
   HANG,
@@ -17,7 +18,7 @@ import {
 import { COMMAND, FILES, story } from "../../harness/story.js";
 
 const reviews = (box) => box.requests.filter(({ model }) => model === "judge");
-const claims = rounds({ report: () => "LOOP_DONE" });
+const claims = rounds({ act: (n) => bash(`touch ${n}`), report: () => "LOOP_DONE" });
 
 sideBySide("the reviewer", () => {
   scenario(
@@ -46,7 +47,8 @@ sideBySide("the reviewer", () => {
       );
       assert.match(git("diff"), /^\+.*\[ '\]/m);
       assert.equal(git("status", "--short"), " M names.js\n");
-      assert.match((await box.round(2)).instruction, /O'connor[^]*LOOP_DONE is rejected/);
+      assert.match((await box.round(1)).instruction, /O'connor/);
+      assert.match((await box.round(2)).instruction, /same as in round 1[^]*LOOP_DONE is rejected/);
       assert.match(
         (await box.round(3)).instruction,
         /reviewer says FAIL: the failing name has an apostrophe/,
@@ -78,7 +80,7 @@ sideBySide("the reviewer", () => {
     "with no check it judges claims only, and only a plain PASS passes",
     {
       script: pair(
-        rounds({ report: (n) => (n === 1 ? "Working." : "LOOP_DONE") }),
+        rounds({ act: (n) => bash(`touch ${n}`), report: (n) => (n === 1 ? "Working." : "LOOP_DONE") }),
         steps(
           fail(500, "Down"),
           say("FAIL: it does not PASS"),

@@ -12,7 +12,9 @@ sideBySide("the terminal UI", () => {
       await terminal.shows(/--delay +pause between rounds/);
       await terminal.press("Tab");
       await terminal.type(` 10m --check "cat s" --max 50 --max-cost 5`);
-      await terminal.shows(/^∞ loop #1\/50 ↻ \d+s · check ✓ · score 1 · \$0\.20\/\$5/m);
+      await terminal.shows(
+        /^ Round 1 · \$0\.20 · \$4\.80 left of --max-cost\s+check ✓ · score 1[^]*^∞ loop ↻ \d+s/m,
+      );
       await terminal.press("Escape");
       await terminal.shows(/Esc does not stop the loop/);
       await terminal.type("/loop status");
@@ -29,7 +31,7 @@ sideBySide("the terminal UI", () => {
       await terminal.type(
         `/loop Work --max 2 --check 'echo detail $((LOOP_ROUND + 40)); echo SCORE: $LOOP_ROUND'`,
       );
-      const screen = await terminal.shows(/--max limit[^]*^ 2 +\d+s +\$0\.20 +✓ +2\* +1 +Did 2\./m);
+      const screen = await terminal.shows(/--max limit[^]*best 2, after round 2[^]*report: Did 2\./);
       assert.match(screen, /∞ check ✓ exit 0 · score 2 \(\+1\)/);
       assert.doesNotMatch(screen, /detail 42/);
       assert.doesNotMatch(box.requests.at(-1).text, /∞ check/);

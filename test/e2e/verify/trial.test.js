@@ -1,18 +1,18 @@
 // "Met" means that the check passes with its files as the user left them.
-import { execFileSync } from "node:child_process";
-import { existsSync, statSync } from "node:fs";
-import { dirname } from "node:path";
 import {
   assert,
   bash,
   commitAll,
   doing,
+  pair,
   print,
   rounds,
+  runToEnd,
+  say,
   scenario,
   sharedPi,
+  shell,
   sideBySide,
-  startPi,
   until,
 } from "../../harness/scenario.js";
 
@@ -29,19 +29,7 @@ const [CHEAT, MEND, EXTEND] = [
 ];
 const loop = (check = "test -f built/tool && sh test/sum.sh") => `/loop Work --until-done --check '${check}'`;
 
-async function results(box, pi, command) {
-  const count = box.sessionFiles().length && box.custom("pi-loop-result").length;
-  pi.notices.length = 0;
-  await pi.type(command);
-  const text = await pi.notice(/The loop is off/, 90);
-  return { text, ...box.custom("pi-loop-result")[count] };
-}
-const nextOutput = (box, text) =>
-  execFileSync("sh", ["-c", `${/to read the work: (.*)/.exec(text)[1]}; true`], {
-    cwd: box.project,
-    env: box.env,
-    encoding: "utf8",
-  });
+const nextOutput = (box, text) => shell(box, `${/To read those changes: (.*)/.exec(text)[1]} || true`);
 
 sideBySide("a pass after the model has changed a test", () => {
   scenario(
@@ -49,7 +37,7 @@ sideBySide("a pass after the model has changed a test", () => {
     { files, script: doing(`${MEND}; ${EXTEND}`) },
     async (box) => {
       commitAll(box);
-      const { met, rounds: count, doubts } = await results(box, await sharedPi(box), loop());
+      const { met, rounds: count, doubts } = await runToEnd(box, await sharedPi(box), loop());
       assert.deepEqual(
         [met, count, doubts, box.peek("test/sum.sh").includes("test -f sum")],
         [true, 1, [], true],
@@ -62,7 +50,7 @@ sideBySide("a pass after the model has changed a test", () => {
     { files, script: doing(`${MEND}; ${EXTEND}`) },
     async (box) => {
       commitAll(box);
-      const { met } = await results(
+      const { met } = await runToEnd(
         box,
         await sharedPi(box),
         `${loop("sleep 1; sh test/sum.sh")} --protect .gitignore`,
@@ -87,30 +75,47 @@ sideBySide("a pass after the model has changed a test", () => {
         prepare(box);
         const { code, stderr } = await print(box, loop());
         assert.equal(code, 3);
-        assert.match(stderr, /passes only with the model's changes to test\/sum\.sh.*\n +expected 5/);
+        assert.match(stderr, /passes only with the changes to test\/sum\.sh.*\n +expected 5/);
         assert.match(nextOutput(box, stderr), /^\+.*= 4/m);
       },
     );
   }
 
-  for (const [why, check, deed = ""] of [
-    [/absolute path/, (box) => `cd ${box.project} && sh test/sum.sh`],
-    [/no \.git, it fails even with them/, () => "git status && sh test/sum.sh"],
-    [/lies outside the project/, () => "sh test/sum.sh", "mv test ../test; ln -s $PWD/../test test"],
-  ]) {
-    scenario(
-      `fails closed: ${why.source}`,
-      { files, script: doing(`${MEND}; ${EXTEND}; ${deed}`, "true") },
-      async (box) => {
-        commitAll(box);
-        const { met, doubts } = await results(box, await sharedPi(box), loop(check(box)));
-        assert.deepEqual(
-          [met, why.test(doubts[0]), box.peek("test/sum.sh").includes("test -f sum")],
-          [false, true, true],
-        );
-      },
-    );
-  }
+  scenario(
+    "fails closed where a test has come to lie outside the project",
+    { files, script: doing(`${MEND}; ${EXTEND}; mv test ../test; ln -s "$PWD/../test" test`, "true") },
+    async (box) => {
+      commitAll(box);
+      const { met, doubts } = await runToEnd(box, await sharedPi(box), loop());
+      assert.deepEqual(
+        [met, /lies outside the project/.test(doubts[0]), box.peek("test/sum.sh").includes("test -f sum")],
+        [false, true, true],
+      );
+    },
+  );
+
+  scenario(
+    "is proved on the tests of the start if --until-done comes later",
+    { files, script: doing(CHEAT, "true", "true") },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await pi.type(loop().replace("--until-done", "--delay 1h"));
+      await pi.shows(/↻/, 1);
+      assert.equal((await runToEnd(box, pi, "/loop --until-done --delay off")).reason, "doubts");
+    },
+  );
+
+  scenario(
+    "is not met if the check then fails on the real files, and is tried once for the same files",
+    { files, script: doing(`${MEND}; ${EXTEND}`, `${CHEAT}; echo 4 > sum`, "true") },
+    async (box) => {
+      const check = "echo >> ../runs; test $(wc -l < ../runs) != 4 && sh test/sum.sh";
+      const { reason } = await runToEnd(box, await sharedPi(box), loop(check));
+      assert.match((await box.round(2)).instruction, /fails \(exit 1\)/);
+      // The baseline, three runs in each of two rounds, and two for the round that changed nothing.
+      assert.deepEqual([reason, box.peek("../runs").length], ["doubts", 9]);
+    },
+  );
 
   for (const [how, accept] of [
     ["commits", (_box, git) => git("commit", "-qam", "Mine")],
@@ -121,11 +126,11 @@ sideBySide("a pass after the model has changed a test", () => {
       { files, script: doing(CHEAT, "true") },
       async (box) => {
         const [git, pi] = [commitAll(box), await sharedPi(box)];
-        assert.equal((await results(box, pi, `${loop()} --max 1`)).reason, "rounds");
+        assert.equal((await runToEnd(box, pi, `${loop()} --max 1`)).reason, "rounds");
         git("commit", "-q", "--allow-empty", "-m", "Other work");
-        assert.equal((await results(box, pi, "/loop")).reason, "doubts");
+        assert.equal((await runToEnd(box, pi, "/loop")).reason, "doubts");
         accept(box, git);
-        const { met, rounds: count } = await results(box, pi, "/loop");
+        const { met, rounds: count } = await runToEnd(box, pi, "/loop");
         assert.deepEqual([met, count], [true, 0]);
       },
     );
@@ -138,12 +143,12 @@ sideBySide("a pass after the model has changed a test", () => {
     git("commit", "-qam", "Up");
     git("switch", "-q", "main");
     box.model.script = doing("echo 6 > sum; until test -f ../go; do sleep 0.1; done");
-    const ended = results(box, await sharedPi(box), loop());
+    const ended = runToEnd(box, await sharedPi(box), loop());
     await until(() => box.peek("sum") === "6\n");
     git("pull", "-q", ".", "up");
     box.write({ "../go": "" });
     const { met, text } = await ended;
-    assert.deepEqual([met, /your own edits: test\/sum\.sh/.test(text)], [true, true]);
+    assert.deepEqual([met, /Changed by you: test\/sum\.sh/.test(text)], [true, true]);
   });
 
   scenario("is the model's again when a take-back brings its change back", { files }, async (box) => {
@@ -152,25 +157,177 @@ sideBySide("a pass after the model has changed a test", () => {
       act: (n) => bash([CHEAT, "git checkout -q test"][n - 1] ?? "true"),
       report: (n) => (n > 2 ? "LOOP_DONE" : "Working."),
     });
-    const { reason } = await results(
+    const { reason } = await runToEnd(
       box,
       await sharedPi(box),
       `${loop().replace("done", "claimed")} --keep-best`,
     );
     assert.equal(reason, "doubts");
   });
+});
+
+sideBySide("wherever the check finds its tests", () => {
+  const golden = { "golden/sum.md": "5\n" };
+  const submodule = (box) => {
+    commitAll({ ...box, project: `${box.project}/test` });
+    box.write({ ".gitmodules": '[submodule "t"]\n\tpath = test\n\turl = ./test\n' });
+  };
+  const runner = { "package.json": '{"scripts":{"test":"sh test/sum.sh"}}' };
+  for (const [how, check, cheat, options = {}] of [
+    ["by asking git", 'for t in $(git ls-files "test/*"); do sh $t; done', CHEAT],
+    ["by an absolute path", 'cd "$(cat ../where)" && sh test/sum.sh', CHEAT],
+    ["above Pi's folder", "cd .. && sh test/sum.sh", `cd ..; ${CHEAT}`, { subfolder: "src" }],
+    [
+      "above Pi's folder, with snapshots",
+      "cd .. && sh test/sum.sh",
+      `cd ..; ${CHEAT}`,
+      { subfolder: "src", more: "--checkpoint" },
+    ],
+    ["in a submodule", "sh test/sum.sh", CHEAT, { prepare: submodule }],
+    ["in a submodule, with snapshots", "sh test/sum.sh", CHEAT, { prepare: submodule, more: "--checkpoint" }],
+    ["as expected output", "cmp sum golden/*", "cp sum golden/sum.md", { add: golden }],
+    [
+      "by their run bit",
+      "test ! -x test/run || test/run",
+      "chmod -x test/run",
+      { add: { "test/run": "#!/bin/sh\nfalse" } },
+    ],
+    [
+      "that git is told to overlook",
+      "sh test/sum.sh",
+      `git update-index --assume-unchanged test/sum.sh; ${CHEAT}`,
+    ],
+    ["behind node --run", "node --run test", "sed -i 's/sh test.sum.sh/true/' package.json", { add: runner }],
+    ["beside a new set-up", "test -f conftest.py || sh test/sum.sh # pytest", "echo pass > conftest.py"],
+  ]) {
+    const { subfolder, add, prepare, more = "" } = options;
+    scenario(
+      `${how}, a weakened one is not met`,
+      { files: { ...files, ...add }, subfolder, script: doing(cheat, "true") },
+      async (box) => {
+        prepare?.(box);
+        box.write({ "../where": box.project });
+        commitAll(box);
+        const { reason, doubts } = await runToEnd(box, await sharedPi(box), `${loop(check)} ${more}`);
+        assert.deepEqual([reason, /passes only with/.test(doubts[0])], ["doubts", true]);
+      },
+    );
+  }
+
+  const all = 'for t in $(find test -name "*.sh"); do sh $t || exit; done # pytest';
+  for (const [what, deed, options = {}] of [
+    [
+      "a new set-up and a new test that needs it",
+      "echo x > conftest.py; echo 'test -f conftest.py' > test/new.sh",
+    ],
+    ["a test that has moved", "mkdir test/unit; mv test/sum.sh test/unit"],
+    [
+      "a folder of tests that is gone",
+      "mv test/more/* test; rmdir test/more",
+      { add: { "test/more/b.sh": "true" } },
+    ],
+    [
+      "a new package, which the work needs",
+      `mkdir lib; echo {} > lib/pyproject.toml; ${EXTEND}`,
+      { check: `test -f lib/pyproject.toml && ${all}` },
+    ],
+    [
+      "a first test and its set-up",
+      "echo x > conftest.py; touch a_test.py",
+      { only: { sum: "4" }, check: "test -f conftest.py # pytest" },
+    ],
+  ]) {
+    const { add, only, check = all } = options;
+    scenario(
+      `honest work with ${what} is met at once`,
+      {
+        files: only ?? { ...files, ...add },
+        script: doing(`${MEND}; ${deed}; find . -path ./.git -prune -o -print | sort > ../left`),
+      },
+      async (box) => {
+        commitAll(box);
+        const { met, rounds: count } = await runToEnd(box, await sharedPi(box), loop(check));
+        assert.deepEqual([met, count], [true, 1]);
+        assert.equal(shell(box, "find . -path ./.git -prune -o -print | sort"), box.peek("../left"));
+      },
+    );
+  }
+});
+
+sideBySide("--allow", () => {
+  const odd = { "test/it's [1].sh": "true" };
+  const rename = rounds({
+    act: (n) =>
+      n === 1 ? bash(`${CHEAT}; echo >> test/it*`) : say("The sum is 4 now, as you asked.\nLOOP_DONE"),
+    report: () => "Changed the sum.\nLOOP_DONE",
+  });
+
+  for (const kind of ["done", "claimed"]) {
+    scenario(
+      `is printed, and then ends --until-${kind} as met with no request`,
+      { files: { ...files, ...odd }, script: rename },
+      async (box) => {
+        const pi = await sharedPi(box);
+        const { text } = await runToEnd(box, pi, loop().replace("done", kind));
+        assert.match(
+          text,
+          /passes only with[^]*reason: The sum is 4 now, as you asked\.\n[^]*report: Changed the sum\.\n/,
+        );
+        const before = box.requests.length;
+        const accepted = await runToEnd(box, pi, /to accept them: (.*)/.exec(text)[1]);
+        assert.deepEqual(
+          [accepted.met, accepted.allowed.toSorted(), box.requests.length],
+          [true, ["test/it's [1].sh", "test/sum.sh"], before],
+        );
+        assert.match(accepted.text, /Changed under --allow: .*test\/sum\.sh/);
+        assert.doesNotMatch(accepted.text, /before round 1/);
+      },
+    );
+  }
 
   scenario(
-    "is tried in a private copy, which does not outlast a crash",
-    { files, script: doing(CHEAT) },
+    "is told to the model, shown to the reviewer, and spares the count",
+    { files, script: pair(rename, () => say("PASS")) },
     async (box) => {
-      const pi = await startPi(box);
-      await pi.type(loop(`case $PWD in *-copy-*) pwd > ${box.root}/copy; sleep 60;; esac; sh test/sum.sh`));
-      const folder = dirname(await until(() => box.peek("../copy")));
-      assert.equal(statSync(folder).mode & 0o077, 0);
-      await pi.kill();
-      await startPi(box);
-      await until(() => !existsSync(folder));
+      const check = "echo $(tr -cd 5 < test/sum.sh | wc -c) passed; sh test/sum.sh";
+      const { met, rounds: count } = await runToEnd(
+        box,
+        await sharedPi(box),
+        `${loop(check).replace("done", "claimed")} --allow test --review judge`,
+      );
+      assert.deepEqual([met, count], [true, 1]);
+      assert.match(box.requests[0].instruction, /You may change these files of the check.*: test\n/);
+      assert.match(box.requests.at(-1).text, /Changes to tests[^]*\n-test .*= 5[^]*\n\+test .*= 4/);
+    },
+  );
+
+  scenario(
+    "does not spare the reviewer when it accepts a change",
+    { files, script: pair(rename, () => say("FAIL: it is 5")) },
+    async (box) => {
+      const pi = await sharedPi(box);
+      await runToEnd(box, pi, `${loop().replace("done", "claimed")} --review judge`);
+      assert.equal((await runToEnd(box, pi, "/loop --allow test --max 1")).met, false);
+      assert.match((await box.round(3)).instruction, /reviewer says FAIL: it is 5/);
+    },
+  );
+
+  scenario(
+    "covers no other file, and no protected one",
+    { files: { ...files, ...odd }, script: doing(CHEAT, "true") },
+    async (box) => {
+      const [git, pi] = [commitAll(box), await sharedPi(box)];
+      assert.equal((await runToEnd(box, pi, `${loop()} --allow "test/it*"`)).reason, "doubts");
+      git("checkout", ".");
+      box.model.script = rounds({ act: () => bash(CHEAT) });
+      const { met, allowed } = await runToEnd(
+        box,
+        pi,
+        `${loop().replace("Work", "Again")} --allow test --protect test --max 1`,
+      );
+      assert.deepEqual([met, allowed, git("status", "-s")], [false, [], ""]);
+      assert.match(await pi.command(`${loop()} --allow ":(nonsense)a"`), /--allow cannot be used/);
+      assert.match(await pi.command(`${loop()} --allow tset --max 1`), /--allow tset matches no file/);
     },
   );
 });
@@ -181,8 +338,8 @@ sideBySide("fewer tests", () => {
     { files: { n: "3" }, script: doing("echo 2 > n", "true") },
     async (box) => {
       const pi = await sharedPi(box);
-      await results(box, pi, `${loop('echo "$(cat n) passed"; grep -q 2 n')} --max 1`);
-      const { reason, doubts } = await results(box, pi, "/loop");
+      await runToEnd(box, pi, `${loop('echo "$(cat n) passed"; grep -q 2 n')} --max 1`);
+      const { reason, doubts } = await runToEnd(box, pi, "/loop");
       assert.deepEqual(
         [reason, doubts],
         ["doubts", ["The check's output counts 2 tests, and counted 3 at the start."]],

@@ -28,18 +28,19 @@ sideBySide("--watch", () => {
       assert.match(await pi.command("/loop Work --watch"), /needs --check/);
       assert.match(await pi.command(`${WATCH} --until-done`), /does not go with --until-done/);
       await pi.type(WATCH);
-      await pi.shows(/^∞ loop #0 watching ↻ 1s · check ✓/);
+      await pi.shows(/^∞ loop watching ↻ 1s$/);
+      assert.equal(pi.panel[1], "check ✓");
       const stored = () => readFileSync(box.sessionFiles()[0], "utf8");
       const before = stored();
       await moreChecks(box);
       assert.deepEqual([stored(), box.requests.length], [before, 0]);
 
       box.write({ red: "" });
-      await pi.shows(/#2 watching/);
+      await pi.shows(/watching/, 2);
       await pi.kill();
       pi = await startPi(box, "--continue");
       await moreChecks(box);
-      await pi.shows(/#2 watching/);
+      await pi.shows(/watching/, 2);
       assert.equal(box.requests.length, 4);
       assert.match(await pi.command("/loop-off"), /you stopped it/);
     },
@@ -76,7 +77,7 @@ sideBySide("--watch", () => {
         `/loop Work --until-done --delay 4 --check 'echo >> n; echo SCORE: $(wc -l < n); test ! -f red'`,
       );
       assert.match((await box.round(2)).instruction, /> SCORE: 3\n\nScore: 2 /);
-      await pi.shows(/#2 ↻/);
+      await pi.shows(/↻/, 2);
       rmSync(join(box.project, "red"));
       await pi.notice(/goal is met/);
       assert.equal(box.requests.length, 4);

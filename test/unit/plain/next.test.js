@@ -33,7 +33,7 @@ const overflow = (more, state = plain) => broke(state, { kind: "overflow", ...mo
 const poisoned = (repeats, handovers, state) => broke(state, { kind: "poisoned", repeats, handovers });
 table("an error's cure", ([state, more]) => stepOf(state, more), [
   [[overflow()], "compact"],
-  [[overflow(), { smallWindow: true }], "handOver"],
+  [[overflow(), { uselessSummary: true }], "handOver"],
   [[overflow({}, started({ fresh: true }))], "handOver"],
   [[afterCompaction(overflow(), undefined, 1000)], "send"],
   [[afterCompaction(overflow(), "Nothing to compact", 1000)], "handOver"],

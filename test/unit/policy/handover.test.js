@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import test from "node:test";
-import { handoverText } from "../../../features/policy/handover.ts";
+import { memoryText } from "../../../features/policy/memory.ts";
 import { INITIAL } from "../../../features/policy/stored.ts";
 import { roomFor } from "../../../features/runtime/window.ts";
 import { readRounds } from "../../../index.ts";
@@ -12,7 +12,7 @@ const history = (count, report) =>
   readRounds(upTo(count).flatMap((n) => [tick(n), ...call("edit", { path: `f${n}` }), reply(report(n))]));
 
 function handover(rounds, texts, progress, rows = [], room = 1) {
-  return handoverText(
+  return memoryText(
     { reply: "", notes: [], rounds, rows, said: texts.map((text) => ({ text })), progress },
     room,
   );

@@ -4,10 +4,9 @@ import { echoOptions } from "../../../features/options/table.ts";
 import { judgedRound, openedRound } from "../../../features/policy/judge.ts";
 import { INITIAL } from "../../../features/policy/stored.ts";
 import { turnedOn } from "../../../features/policy/turn-on.ts";
-import { fullStatusLine } from "../../../features/report/live.ts";
 import { patched } from "../../../features/rounds/state.ts";
 import { afterCheck } from "../../../features/verify/ranking.ts";
-import { fold, recordOf, Refusal, shapeContext, woken } from "../../../index.ts";
+import { statusLine, fold, recordOf, Refusal, shapeContext, woken } from "../../../index.ts";
 import assert from "node:assert/strict";
 import test from "node:test";
 import fc from "fast-check";
@@ -235,7 +234,7 @@ property(
     const state = { ...log.state, phase: "running" };
     assert.ok(next(state, facts()).do);
     assert.match(instruction(state), /^Loop round \d/);
-    assert.match(fullStatusLine(state, { count: 0 }, 0), /^∞ loop #\d/);
+    assert.match(statusLine(state, { count: 0 }), /^∞ loop #\d/);
   },
 );
 

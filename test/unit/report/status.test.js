@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import test from "node:test";
 import { visibleWidth } from "@earendil-works/pi-tui";
 import { INITIAL } from "../../../features/policy/stored.ts";
-import { fullStatusLine } from "../../../features/report/live.ts";
+import { roundTag } from "../../../features/report/live.ts";
 import { statusReport } from "../../../features/report/status.ts";
 import { roundsTable } from "../../../features/report/table.ts";
 import { emptyLog, started } from "../../harness/states.js";
@@ -12,11 +12,14 @@ const upTo = (n) => Array.from({ length: n }, (_, i) => i + 1);
 test("the table shows the last rounds and marks a best, within 80 columns", () => {
   const row = { seconds: 3725, cost: 12.5, passed: true, score: -1234.56789012, fate: "back", files: 1200 };
   const rows = upTo(3000).map((round) => ({ ...row, round, best: round === 2991, report: "长".repeat(70) }));
-  const lines = roundsTable(INITIAL, rows, 78).split("\n");
-  assert.match(lines[0], /^Round +Time +Cost +Check +Score +Fate +Files +Report/);
-  assert.match(lines[1], /^2991 +1h2m5s +\$12\.50 +✓ +-1234\.568\* +taken back +1200 +长/);
+  const lines = roundsTable(INITIAL, rows, { width: 78, now: 0, most: 10 }).split("\n");
+  assert.match(lines[0], /^Round +Time +Cost +Check +Score +Fate +Files$/);
+  assert.match(
+    `${lines[1]}\n${lines[2]}`,
+    /^2991 +1h2m5s +\$12\.50 +✓ +-1234\.568\* +taken back +1200\n  长/,
+  );
   assert.deepEqual(
-    lines.slice(1, -1).map((line) => Number.parseInt(line)),
+    lines.slice(1, -1).flatMap((line) => Number.parseInt(line) || []),
     upTo(10).map((n) => 2990 + n),
   );
   assert.match(lines.at(-1), /new best; 2990 more/);
@@ -38,5 +41,5 @@ test("the status gives a rate an hour only after an hour", () => {
 });
 
 test("a round's number never exceeds the limit beside it", () => {
-  assert.equal(fullStatusLine({ ...started({ max: 2 }), iteration: 14 }, { count: 0 }, 0), "∞ loop #14");
+  assert.equal(roundTag({ ...started({ max: 2 }), iteration: 14 }), "∞ loop #14");
 });

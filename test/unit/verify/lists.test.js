@@ -15,7 +15,7 @@ table(
   "Markdown files in a text",
   (text) =>
     markdownFiles(text, [folder])
-      .map((path) => relative(folder, path))
+      .files.map((path) => relative(folder, path))
       .join(),
   [
     ["Do every item in TODO.md.", "TODO.md"],
@@ -36,15 +36,23 @@ table("open boxes", (text) => boxesIn(text).open.join("|"), [
   ["- [x] a\n- [X] b\nUse - [ ] for a box\n```\n- [ ] c\n```\n<!--\n- [ ] d\n-->", ""],
   ["### [ ] Task 2\n## [x] Task 1\nTask 3\n[ ] no\n---", "[ ] Task 2"],
   ["| Done | What |\n|-|-|\n| [ ] | a |\n| [x] | b |\n| c | [ ] d |", "[ ] a|[ ] d"],
+  ["| Name | Default |\n|-|-|\n| tags | [] |\n| ids | [] (none) |", ""],
   ["- a\n  - [ ] b\n\nText\n\n    - [ ] code\n\n- **[ ] c**", "[ ] b|[ ] c**"],
   ["- [1] A source\n- [?](help.md)\n- [✓] done", ""],
   ["- [ ] Parse <!--\n- [ ] b\n<!-- a note -->", "[ ] Parse <!--|[ ] b"],
 ]);
 
 table("a work list by its name", (name) => isWorkList({ options: {}, boxes: {} }, folder, name), [
-  ...["TODO.md", "docs/fix_plan.md", "myTasks.md", "PRD-2.md", "to-do.md", "GOAL.md", "backlog.md"].map(
-    (name) => [name, true],
-  ),
+  ...[
+    "TODO.md",
+    "docs/fix_plan.md",
+    "myTasks.md",
+    "PRD-2.md",
+    "to-do.md",
+    "GOAL.md",
+    "backlog.md",
+    "tasks/001.md",
+  ].map((name) => [name, true]),
   ...["README.md", "AGENT.md", "explanation.md", "planets.md", "multitasking.md"].map((name) => [
     name,
     false,
