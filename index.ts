@@ -28,33 +28,33 @@ import { type Static, type TSchema, Type } from "typebox";
 import { Compile } from "typebox/compile";
 import { Create } from "typebox/value";
 
-export type Message = Pi.ContextEvent["messages"][number];
-export type Model = Ai.Model<Ai.Api>;
+type Message = Pi.ContextEvent["messages"][number];
+type Model = Ai.Model<Ai.Api>;
 
 // ── Helpers ─────────────────────────────────────────────────────────────────────────────────────
 
 /** A piece of text, or nothing. `joinTruthy` leaves out the latter. */
-export type MaybeText = string | false | 0 | null | undefined;
+type MaybeText = string | false | 0 | null | undefined;
 
 /** The most characters of a goal, an error or a line of output, where it is shown in one line. */
-export const LINE = 300;
-export const WINDOWS = process.platform === "win32";
+const LINE = 300;
+const WINDOWS = process.platform === "win32";
 
-export function joinTruthy(separator: string, ...parts: MaybeText[]): string {
+function joinTruthy(separator: string, ...parts: MaybeText[]): string {
   return parts.filter(Boolean).join(separator);
 }
 
-export function clip(text: string, most: number): string {
+function clip(text: string, most: number): string {
   return text.length > most ? `${text.slice(0, most - 1).toWellFormed()}…` : text;
 }
 
-export function oneLine(text: string, most = LINE): string {
+function oneLine(text: string, most = LINE): string {
   return clip(text, most)
     .replace(/[\s\p{Cc}]+/gu, " ")
     .trim();
 }
 
-export function plural(count: number, noun: string): string {
+function plural(count: number, noun: string): string {
   return `${count} ${noun}${count === 1 ? "" : "s"}`;
 }
 
@@ -63,18 +63,18 @@ function withoutFigures(text: string): string {
   return text.replace(/\w+/g, (word) => (/\d/.test(word) ? "#" : word)).replace(/#(?:[.,:-]#)+/g, "#");
 }
 
-export const UNIT_SECONDS = { d: 86_400, h: 3600, m: 60, s: 1 };
-export const TIME_UNIT = "(?:days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)";
+const UNIT_SECONDS = { d: 86_400, h: 3600, m: 60, s: 1 };
+const TIME_UNIT = "(?:days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)";
 
 /** The sum of the parts of a duration such as "1h 30m", "2 days and 5 min" or "1s250ms". */
-export function secondsIn(duration: string): number {
+function secondsIn(duration: string): number {
   const sizes: Record<string, number> = { ...UNIT_SECONDS, ms: 1e-3 };
   const parts = [...duration.toLowerCase().matchAll(/([\d.]+)\s*(ms|[dhms])/g)];
   return parts.reduce((sum, [, amount, unit = ""]) => sum + Number(amount) * (sizes[unit] ?? NaN), 0);
 }
 
 /** Gives undefined in place of an exception. */
-export function attempt<Result>(work: () => Result): Result | undefined {
+function attempt<Result>(work: () => Result): Result | undefined {
   try {
     return work();
   } catch {
@@ -84,29 +84,29 @@ export function attempt<Result>(work: () => Result): Result | undefined {
 
 // ── State ───────────────────────────────────────────────────────────────────────────────────────
 
-export type Fields<Properties extends Type.TProperties> = Static<Type.TObject<Properties>>;
+type Fields<Properties extends Type.TProperties> = Static<Type.TObject<Properties>>;
 
-export const Count = Type.Integer({ minimum: 0 });
-export const Text = Type.String();
-export const Flag = Type.Boolean();
-export const Real = Type.Number();
-export const orNull = <Schema extends TSchema>(schema: Schema) => Type.Union([Type.Null(), schema]);
+const Count = Type.Integer({ minimum: 0 });
+const Text = Type.String();
+const Flag = Type.Boolean();
+const Real = Type.Number();
+const orNull = <Schema extends TSchema>(schema: Schema) => Type.Union([Type.Null(), schema]);
 
 /** The reasons for which the loop itself aborts a run. "error" only keeps Pi from retrying. */
-export interface Cuts {
+interface Cuts {
   plain: "stopped" | "error" | "overflowing";
 }
-export interface Hints {
+interface Hints {
   plain: keyof typeof PLAIN_HINTS;
 }
-export interface Endings {
+interface Endings {
   plain: keyof typeof PLAIN_ENDINGS;
 }
 type Cut = Cuts[keyof Cuts];
-export type Hint = Hints[keyof Hints];
-export type Ending = Endings[keyof Endings];
+type Hint = Hints[keyof Hints];
+type Ending = Endings[keyof Endings];
 
-export const OUTCOME = {
+const OUTCOME = {
   end: Type.Enum(["finished", "cut", "broke", "interrupted"]),
   cut: Type.Optional(Text),
   tools: Count, // Calls that the model asked for.
@@ -115,12 +115,12 @@ export const OUTCOME = {
   tooLong: Type.Optional(Flag), // A reply stopped at the model's output limit.
 };
 /** What a round has done so far. One that is neither finished nor cut is taken up again. */
-export interface Outcome extends Fields<typeof OUTCOME> {
+interface Outcome extends Fields<typeof OUTCOME> {
   cut?: Cut;
 }
 
 /** The provider's errors since its last good reply. */
-export const Failure = Type.Object({
+const Failure = Type.Object({
   kind: Type.Enum(["overflow", "limit", "poisoned", "transient"]), // The latest error, classed by what can cure it.
   text: Text,
   count: Count, // Errors in a row.
@@ -132,10 +132,10 @@ export const Failure = Type.Object({
   handovers: Count, // Tries to shrink the context by a handover.
   stalls: Count, // Compactions that failed for a reason that may pass, such as an outage.
 });
-export type Failure = Static<typeof Failure>;
+type Failure = Static<typeof Failure>;
 
 /** A field of the state lives until the first of the events that its row names. */
-export type Lifetime =
+type Lifetime =
   | "try" // An instruction goes out, for a new round or again.
   | "round" // A round is judged.
   | "command" // A `/loop` is accepted.
@@ -145,11 +145,11 @@ export type Lifetime =
   | "goal" // The goal has been met, or the loop is turned on with another.
   | "ever";
 
-export function field<Schema extends TSchema>(type: Schema, ...until: [Lifetime, ...Lifetime[]]) {
+function field<Schema extends TSchema>(type: Schema, ...until: [Lifetime, ...Lifetime[]]) {
   return { type, until };
 }
-export type FieldRows = Record<string, ReturnType<typeof field>>;
-export type StateOf<Rows extends FieldRows> = Fields<{ [Name in keyof Rows]: Rows[Name]["type"] }>;
+type FieldRows = Record<string, ReturnType<typeof field>>;
+type StateOf<Rows extends FieldRows> = Fields<{ [Name in keyof Rows]: Rows[Name]["type"] }>;
 
 const Owner = Type.Object({
   session: Text,
@@ -160,7 +160,7 @@ const Owner = Type.Object({
 });
 
 /** Each field starts as the first or the empty value of its type. Times are in ms since 1970. */
-export const FIELDS = {
+const FIELDS = {
   phase: field(Type.Enum(["off", "running", "stopping"]), "start"),
   wish: field(Type.Enum(["", "now", "pause"]), "command"), // How to stop: after the round, at once, or to pause.
   stopped: field(Text, "ever"), // The name of the last ending.
@@ -175,17 +175,17 @@ export const FIELDS = {
   failure: field(orNull(Failure), "start"), // Set when a run ends in an error, and cleared by a good reply.
   restAt: field(Count, "start"), // When the latest wait began. Its length is derived from the counts.
   wokenAt: field(Count, "start"), // When the user last ended a wait.
-  notes: field(Type.Array(Text), "start"), // The names of the hints in the open or the coming instruction.
+  hints: field(Type.Array(Text), "start"), // The hints in the open or the coming instruction. Stored as `notes`.
   idle: field(Count, "start"), // Rounds in a row that did nothing new.
 };
-export interface Options {}
-export interface State extends StateOf<typeof FIELDS> {
+interface Options {}
+interface State extends StateOf<typeof FIELDS> {
   stopped: Ending | "";
   options: Options;
   outcome: Outcome | null;
-  notes: Hint[];
+  hints: Hint[];
 }
-export type Owner = State["owner"];
+type Owner = State["owner"];
 type Update = (state: State) => State;
 
 const FORMAT = 1;
@@ -193,7 +193,7 @@ const FORMAT = 1;
 /** What is stored: any of the state's fields. A `whole` record replaces all that came before it. */
 type StateRecord = Partial<State> & { v?: number; whole?: boolean };
 
-export interface Format {
+interface Format {
   initial: State;
   options: string[];
   /** The initial values of the fields whose lifetime ends with one of these events. */
@@ -201,7 +201,7 @@ export interface Format {
   isRecord(data: unknown): data is StateRecord;
 }
 
-export function formatOf(rows: FieldRows & { options: { type: Type.TObject } }): Format {
+function formatOf(rows: FieldRows & { options: { type: Type.TObject } }): Format {
   const types = Object.fromEntries(Object.entries(rows).map(([name, { type }]) => [name, type]));
   const record = Compile(Type.Partial(Type.Object({ ...types, v: Type.Literal(FORMAT), whole: Flag })));
   const initial = Create(Type.Object(types));
@@ -216,7 +216,7 @@ export function formatOf(rows: FieldRows & { options: { type: Type.TObject } }):
 }
 
 /** JSON has no `undefined`, and the state must come back from the session as it went in. */
-export function defined<Shape extends object>(fields: Shape): Shape {
+function defined<Shape extends object>(fields: Shape): Shape {
   const kept = {} as Shape;
   for (const key in fields) if (fields[key] !== undefined) kept[key] = fields[key];
   return kept;
@@ -228,7 +228,7 @@ export function defined<Shape extends object>(fields: Shape): Shape {
  * Everything that the package does differently from the lone file, whose version is `plainFeatures`. `start` is given
  * this object once. Beyond it, a feature subscribes to Pi's events and to `LoopEvents`.
  */
-export interface Features {
+interface Features {
   // What is stored
   format: Format;
   /** What the package adds to the log of a session that has no entry yet. */
@@ -248,12 +248,12 @@ export interface Features {
   pausesBetweenRounds?(state: State): boolean;
   wakeTime(state: State, facts: Facts): number;
   opened(state: State): State;
-  read?(round: Round, background: Background): Partial<Outcome>;
+  read?(round: Round, seen: Evidence): Partial<Outcome>;
   judged(state: State, now: number): State;
 
   // What is said
   hints: HintRows;
-  instruction(state: State, window?: number): InstructionParts;
+  instruction?(state: State, window?: number): InstructionParts;
   /** Changes the messages that the model sees. For the cache to hold, a message must always be changed alike. */
   shape?: (messages: Message[], log: Log, on: boolean) => Message[];
   status(loop: Loop, doing?: string): string | undefined;
@@ -269,29 +269,27 @@ export interface Features {
 interface LoopEvents {
   heartbeat: []; // Four times a second, while the loop is on.
   shown: []; // The status line has been brought up to date.
-  failed: [failure: Failure]; // A run has ended in a provider's error.
   judged: [];
 }
 
 // ── Errors ──────────────────────────────────────────────────────────────────────────────────────
 
-export const CREDIT =
+const CREDIT =
   /credit|\bbill(?:ing|ed)\b|\bbalance\b|payment|\btop(?: \w+)?.up\b|extra usage|insufficient.(?:funds|quota)|out of (?:\w+ )?(?:usage|budget)|spend(?:ing)? (?:limit|cap)/i;
 const SIGN_IN = /\b(?:oauth|sso|sign.?in|log.?in|api.key|credentials?|unauthori[sz]ed|authenticat\w+)\b/i;
-export const LIMIT =
-  /rate.?limit|too many requests|quota|usage.limit|throttl|per (?:min|hour|day)|please wait/i;
+const LIMIT = /rate.?limit|too many requests|quota|usage.limit|throttl|per (?:min|hour|day)|please wait/i;
 const CONTEXT =
   /\bcontext[ _-]?(?:window|length|size|limit|shift)|\b(?:input|prompt|conversation) (?:is )?too (?:long|large)/i;
 const EXCESS =
   /exceed|too (?:long|large|many)|full|overflow|(?:long|larg|great)er than|disabled|reached|\bfit/i;
 const REJECTED = [400, 413, 422];
 
-export function errorText(message: Ai.AssistantMessage): string {
+function errorText(message: Ai.AssistantMessage): string {
   return message.errorMessage ?? "The context window is full.";
 }
 
 /** The HTTP status in an error's text. Pi's adapters put it in front, in brackets, or leave it in the body. */
-export function statusIn(text: string): number | undefined {
+function statusIn(text: string): number | undefined {
   const match = /^(?:[\w -]{0,60}\()?([45]\d\d)\b|\\?"code\\?": ?([45]\d\d)\b/.exec(text);
   return match ? Number(match[1] ?? match[2]) : undefined;
 }
@@ -304,7 +302,7 @@ function exceedsAllowance(text: string): boolean {
 }
 
 /** Corrects Pi's own reading, which takes some rate limits for overflow and misses some overflows. */
-export function errorKind(message: Ai.AssistantMessage, httpStatus?: number): Failure["kind"] {
+function errorKind(message: Ai.AssistantMessage, httpStatus?: number): Failure["kind"] {
   const text = errorText(message);
   if (message.stopReason === "length" || exceedsAllowance(text)) return "overflow";
   const status = httpStatus ?? statusIn(text) ?? 200;
@@ -316,7 +314,7 @@ export function errorKind(message: Ai.AssistantMessage, httpStatus?: number): Fa
 }
 
 /** Seconds to wait, from a header that holds either seconds or an HTTP date. */
-export function readRetryAfter(header: string | undefined, now: number): number {
+function readRetryAfter(header: string | undefined, now: number): number {
   if (!header) return 0;
   const seconds = Number.isNaN(Number(header)) ? (Date.parse(header) - now) / 1000 : Number(header);
   return seconds > 0 ? seconds : 0;
@@ -333,7 +331,7 @@ const RESET_AT =
 const RESET_EPOCH = /(?:ratelimit-reset|resets_at)\W{1,6}(\d{10})(?:\d{3})?\b/i;
 
 /** Seconds until the time at which an error's text says that the limit ends; 0 if it names none. */
-export function readReset(text: string, now: number): number {
+function readReset(text: string, now: number): number {
   const span = RESET_IN.exec(text)?.[1];
   if (span) return secondsIn(span) || 0;
   const [, day, time, zone = "Z"] = RESET_AT.exec(text) ?? [];
@@ -342,11 +340,11 @@ export function readReset(text: string, now: number): number {
 }
 
 /** Pi keeps this many tokens of every context window free. */
-export const MARGIN_TOKENS = 4096;
+const MARGIN_TOKENS = 4096;
 const NEARLY_FULL = 0.75;
 /** Characters of the longest reply that counts as next to nothing, and tokens of the shortest real one. */
 const STUB = 300;
-export const REAL_REPLY_TOKENS = 256;
+const REAL_REPLY_TOKENS = 256;
 
 function isNearlyFull(tokens: number, window: number): boolean {
   return window > 0 && tokens >= NEARLY_FULL * (window - MARGIN_TOKENS);
@@ -362,15 +360,25 @@ function ranOutOfRoom(message: Ai.AssistantMessage, window = 0, maxTokens = 0): 
   return full && Ai.isRecoverableLength(message, maxTokens);
 }
 
-/** What the session does not record of a run: how it ended, and the details of its latest error. */
-interface Evidence {
+/** What the session does not record of one of Pi's runs: how it ended, and the details of its latest error. */
+interface Run {
+  started: boolean;
+  working?: boolean; // The model has begun a turn, and has not yet ended its work.
   cut?: Cut;
   reachedBoundary?: boolean;
-  status?: number;
-  retryAt?: number;
-  nearlyFull: () => boolean;
-  now: number;
+  silent?: boolean; // The latest reply made no tool call.
+  refreshing?: boolean; // Pi has begun to refresh the cache in this turn, so a response may be to that.
+  status?: number; // The HTTP status of the latest response, if that was an error.
+  retryAt?: number; // When the provider asked to be tried again.
 }
+
+/** All that is known as a run ends. `rounds` reads the session's last rounds. */
+type Evidence = Run & {
+  log: Log;
+  now: number;
+  rounds: (count: number) => Round[];
+  nearlyFull: () => boolean;
+};
 
 function readFailure(round: Round, { status, retryAt = 0, nearlyFull, now }: Evidence): Failure | null {
   const { errors, cured, compactions, handovers } = round;
@@ -408,7 +416,7 @@ interface Details {
 }
 
 /** One round as the session recorded it, over all its tries. */
-export interface Round {
+interface Round {
   number: number;
   sentAt: number;
   entries: Pi.SessionEntry[]; // The round's own entries, without what was said after it was closed.
@@ -426,16 +434,16 @@ export interface Round {
   overflows: number; // How often a compaction followed an overflow in the round.
 }
 
-export function detailsOf(entry: Pi.SessionEntry): Partial<Details> | undefined {
+function detailsOf(entry: Pi.SessionEntry): Partial<Details> | undefined {
   if (entry.type !== "custom_message" || entry.customType !== INSTRUCTION) return undefined;
   return entry.details as Partial<Details> | undefined;
 }
 
-export function isHandover(entry: Pi.SessionEntry): boolean {
+function isHandover(entry: Pi.SessionEntry): boolean {
   return entry.type === "compaction" && entry.details === HANDOVER;
 }
 
-export function messagesIn(entries: Pi.SessionEntry[]): Message[] {
+function messagesIn(entries: Pi.SessionEntry[]): Message[] {
   return entries.flatMap((entry) => (entry.type === "message" ? [entry.message] : []));
 }
 
@@ -477,7 +485,7 @@ function readCompaction(round: Round, entry: Pi.SessionEntry): void {
 }
 
 /** Groups consecutive entries of the session into rounds. A retry continues the round of its number. */
-export function readRounds(entries: Pi.SessionEntry[], contextWindow?: number, maxTokens?: number): Round[] {
+function readRounds(entries: Pi.SessionEntry[], contextWindow?: number, maxTokens?: number): Round[] {
   const rounds: Round[] = [];
   for (const entry of entries) {
     const number = detailsOf(entry)?.round;
@@ -510,32 +518,24 @@ function readOutcome(round: Round, cut?: Cut): Outcome {
   };
 }
 
-/** What is needed besides a round's own entries to work out its outcome. */
-export interface Background {
-  log: Log;
-  cut?: Cut;
-  now?: number;
-  /** Reads the session's last rounds. */
-  rounds: (count: number) => Round[];
-}
-
 // ── Policy ──────────────────────────────────────────────────────────────────────────────────────
 
 /** Waits in seconds, which double from `first` up to `most`. The slowdown stays within a five-minute prompt cache. */
-export const BACKOFF = { first: 5, most: 60 };
+const BACKOFF = { first: 5, most: 60 };
 const SLOWDOWN = { first: 2, most: 240 };
 const LONGEST_RETRY_AFTER = 900;
 /** The loop begins to slow down after this many idle rounds in a row. */
-export const IDLE_ROUNDS = 3;
+const IDLE_ROUNDS = 3;
 /** The most tries to cure an overflow: handovers, overflows in one round, and compactions that were cancelled. */
-export const CURES = { handovers: 2, inARound: 3, cancelledCompactions: 3 };
+const CURES = { handovers: 2, inARound: 3, cancelledCompactions: 3 };
 
 /** What `next` needs to know besides the state. Times are in ms since 1970. */
-export interface Facts {
+interface Facts {
   now: number;
   running?: boolean; // A round is under way.
   answering?: boolean; // Between two rounds, Pi is at work on a message.
   asking?: boolean; // The round or that answer is about to make a request.
+  cuts?: "now" | "request"; // A limit cuts the round short: at once, or at its next request.
   queued?: boolean; // An abort has stranded a message of the user's in Pi's queue.
   since: number; // When this process took the loop over.
   epoch: number; // Changes whenever a run or a wait may have let someone else touch the files. It never repeats.
@@ -544,16 +544,16 @@ export interface Facts {
 }
 
 /** The facts, and what `next` has derived from them. An immediate stop or a storage fault sets `skipSlowWork`. */
-export interface Moment extends Facts {
+interface Moment extends Facts {
   ending?: Ending;
   skipSlowWork: boolean;
   wakesAt: number;
 }
 
 /** The points between two rounds at which a feature can do work: after the run, after the wait, and last of all. */
-export type Stage = "afterRun" | "afterWait" | "beforeInstruction";
+type Stage = "afterRun" | "afterWait" | "beforeInstruction";
 
-export interface TaskStep {
+interface TaskStep {
   do: "task";
   name: string;
   /** The status line's word for a slow task. A message or a stop aborts such a task; any other runs to its end. */
@@ -563,7 +563,7 @@ export interface TaskStep {
   run(loop: Loop, signal: AbortSignal): Promise<Update | void>;
 }
 
-export type Step =
+type Step =
   | TaskStep
   | { do: "work" | "cut" | "judge" | "deliver" | "send" }
   | { do: "update"; name: string; update: Update }
@@ -571,16 +571,14 @@ export type Step =
   | { do: "wait"; until: number }
   | { do: "stop"; ending: Ending };
 
-export interface EndingRow {
+interface EndingRow {
   says: string;
   when?: (state: State, facts: Facts) => boolean;
-  /** The ending cuts a round short: at once, or at its next request. Without this, the round may finish. */
-  cuts?: "now" | "request";
   /** What the ending leaves to be resumed: the whole loop ("on"), or only its round ("open"). */
   leaves?: "on" | "open";
 }
 
-export const PLAIN_ENDINGS = {
+const PLAIN_ENDINGS = {
   asked: { says: "you stopped it", when: ({ phase }): boolean => phase !== "running" },
   overflow: {
     says: "even a fresh context does not fit",
@@ -590,29 +588,26 @@ export const PLAIN_ENDINGS = {
   goalless: { says: "its goal could not be read from the session. /loop <goal> turns it on" },
 } satisfies Record<string, EndingRow>;
 
-export const isOver = (outcome: Outcome | null): boolean =>
-  outcome?.end === "finished" || outcome?.end === "cut";
-export const needsRoom = ({ failure }: State): boolean => failure?.kind === "overflow" && !failure.cured;
+const isOver = (outcome: Outcome | null): boolean => outcome?.end === "finished" || outcome?.end === "cut";
+const needsRoom = ({ failure }: State): boolean => failure?.kind === "overflow" && !failure.cured;
 
-export function doubled(series: { first: number; most: number }, count: number): number {
+function doubled(series: { first: number; most: number }, count: number): number {
   return count < 1 ? 0 : Math.min(series.first * 2 ** (count - 1), series.most);
 }
 
 // The one decision
 
 /** Decides the next step, which may be to end. The driver performs it, records the result and asks again. */
-export function next(state: State, facts: Facts, features: Features): Step {
-  const endings = (Object.keys(features.endings) as Ending[]).filter((name) =>
-    features.endings[name]?.when?.(state, facts),
-  );
-  const cuts = endings.map((name) => features.endings[name]?.cuts);
-  const atOnce = state.wish === "now" || cuts.includes("now");
-  const cutShort = atOnce || (facts.asking && cuts.includes("request"));
+function next(state: State, facts: Facts, features: Features): Step {
+  const endings = Object.keys(features.endings) as Ending[];
+  const ending = endings.find((name) => features.endings[name]?.when?.(state, facts));
+  const atOnce = state.wish === "now" || facts.cuts === "now";
+  const cutShort = atOnce || (facts.asking && facts.cuts === "request");
   const skipSlowWork = atOnce || Boolean(facts.trouble);
   if (facts.running) return { do: cutShort || skipSlowWork ? "cut" : "work" };
   if (facts.answering && cutShort) return { do: "cut" };
   const wakesAt = features.wakeTime(state, facts);
-  const step = betweenRounds(state, { ...facts, ending: endings[0], skipSlowWork, wakesAt }, features);
+  const step = betweenRounds(state, { ...facts, ending, skipSlowWork, wakesAt }, features);
   // An answer may finish, as a round may. Until then the loop stays on, and so do its limits.
   return facts.answering && step.do === "stop" ? { do: "work" } : step;
 }
@@ -649,14 +644,14 @@ function cureFor(state: State): Step | undefined {
 }
 
 /** Seconds between the latest round or error and the next instruction. */
-export function waitSeconds({ failure, open, idle }: State): number {
+function waitSeconds({ failure, open, idle }: State): number {
   if (!failure) return open ? 0 : doubled(SLOWDOWN, idle - IDLE_ROUNDS + 1);
   if (failure.kind === "overflow") return failure.cured ? 0 : doubled(BACKOFF, failure.stalls);
   return Math.max(doubled(BACKOFF, failure.count), Math.min(failure.retryAfter, LONGEST_RETRY_AFTER));
 }
 
 /** When the latest wait ends or ended; 0 if there was none. A message and a restart both end it early. */
-export function endOfWait(state: State, { since }: Facts, seconds = waitSeconds(state)): number {
+function endOfWait(state: State, { since }: Facts, seconds = waitSeconds(state)): number {
   const { restAt, wokenAt } = state;
   if (wokenAt > restAt) return Math.max(wokenAt, since);
   if (since >= restAt) return since;
@@ -665,24 +660,24 @@ export function endOfWait(state: State, { since }: Facts, seconds = waitSeconds(
 
 // What each result does to the state
 
-export function withHint(state: State, hint: Hint | false): State {
-  return hint && !state.notes.includes(hint) ? { ...state, notes: [...state.notes, hint] } : state;
+function withHint(state: State, hint: Hint | false): State {
+  return hint && !state.hints.includes(hint) ? { ...state, hints: [...state.hints, hint] } : state;
 }
 
 /** The state of a loop that was off. Fields that this copy does not know are dropped, and round numbers go on. */
-export function begunAnew(state: State, format: Format, now: number): State {
+function begunAnew(state: State, format: Format, now: number): State {
   const known = Object.fromEntries(Object.entries(state).filter(([name]) => name in format.initial));
   const resets = format.resetsAt("try", "round", "command", "start");
   return { ...format.initial, ...known, ...resets, base: state.iteration, startedAt: now };
 }
 
 /** The state once the user has spoken: the wait is over, and idle rounds are counted anew. */
-export function woken(state: State, now: number): State {
+function woken(state: State, now: number): State {
   return { ...state, wokenAt: Math.max(now, state.restAt + 1), idle: 0 };
 }
 
 /** The state once the next instruction goes out. */
-export function opened(state: State, format: Format): State {
+function opened(state: State, format: Format): State {
   return {
     ...state,
     ...format.resetsAt("try"),
@@ -692,9 +687,9 @@ export function opened(state: State, format: Format): State {
 }
 
 /** The state once a run is over: the provider's failure, and the round's outcome if it has none yet. */
-export function afterRun(background: Background, seen: Evidence, features: Features): State {
-  const before = background.log.state;
-  const [latest] = background.rounds(1);
+function afterRun(seen: Evidence, features: Features): State {
+  const before = seen.log.state;
+  const [latest] = seen.rounds(1);
   const isSent = latest?.number === before.iteration && latest.number > before.base;
   const round = isSent ? latest : sentRound(before.iteration, seen.now);
   const failure = readFailure(round, seen);
@@ -709,11 +704,11 @@ export function afterRun(background: Background, seen: Evidence, features: Featu
   const cut = ownCut ?? (hopping ? "overflowing" : undefined);
   const outcome = defined({
     ...readOutcome(round, cut),
-    ...features.read?.(round, { ...background, cut, now: seen.now }),
+    ...features.read?.(round, { ...seen, cut }),
   });
   if (isOver(outcome)) return { ...state, outcome };
-  const notes = state.notes.filter((hint) => !features.hints[hint]?.once);
-  return withHint({ ...state, outcome, notes }, retryHint(outcome, failure, round.answered));
+  const hints = state.hints.filter((hint) => !features.hints[hint]?.once);
+  return withHint({ ...state, outcome, hints }, retryHint(outcome, failure, round.answered));
 }
 
 /** The hint for a retry. If the model never saw the first try, there is none, and the request stays the same. */
@@ -728,7 +723,7 @@ function closed(state: State): State {
 }
 
 /** The state after a compaction. A `complaint` that may pass is waited out; after any other, a handover follows. */
-export function afterCompaction(state: State, complaint: string | undefined, now: number): State {
+function afterCompaction(state: State, complaint: string | undefined, now: number): State {
   const { failure } = state;
   if (!failure) return state;
   const errorMessage = complaint?.replace(/^.*?failed: /, "");
@@ -743,7 +738,7 @@ export function afterCompaction(state: State, complaint: string | undefined, now
   };
 }
 
-export function afterHandover(state: State): State {
+function afterHandover(state: State): State {
   const { failure } = state;
   return {
     ...state,
@@ -753,18 +748,13 @@ export function afterHandover(state: State): State {
 }
 
 /** The state once a round is over. The hints for the next instruction are picked after this. */
-export function afterRound(state: State, format: Format, now: number): State {
+function afterRound(state: State, format: Format, now: number): State {
   const idle = state.outcome?.tools === 0 ? state.idle + 1 : 0;
   return { ...state, ...format.resetsAt("round"), restAt: now, idle };
 }
 
-export function hintsAfter(round: RoundResult, state: State, rows: HintRows): Hint[] {
+function hintsAfter(round: RoundResult, state: State, rows: HintRows): Hint[] {
   return (Object.keys(rows) as Hint[]).filter((hint) => rows[hint]?.when?.(round, state));
-}
-
-function judged(before: State, format: Format, now: number): State {
-  const state = afterRound(before, format, now);
-  return { ...state, notes: before.outcome ? hintsAfter(before.outcome, state, PLAIN_HINTS) : [] };
 }
 
 function ended(state: State, ending: Ending, { endings, format }: Features): State {
@@ -779,37 +769,37 @@ function ended(state: State, ending: Ending, { endings, format }: Features): Sta
 
 // For the model
 
-export const DEFAULT_GOAL =
+const DEFAULT_GOAL =
   "carry on the work of this conversation, or find the most valuable improvement in this project";
 /** The most characters of a goal, and of a goal that every instruction repeats in full. */
-export const LONGEST_GOAL = 100_000;
+const LONGEST_GOAL = 100_000;
 const SHORT_GOAL = 600;
 const GOAL_ABOVE = "(unchanged: see its full text above)";
-export const WORK_RULES = [
+const WORK_RULES = [
   "Start the most valuable next step now. Never ask permission, restate the plan or end on a question; if unsure, assume and say so.",
   "Produce something real: an edit, a command, a verified result.",
   "Verify your work; report results briefly.",
 ];
 /** This follows the rules, because a small model that reads rules last answers them in words. */
-export const CALL_TO_ACT = "Use your tools.";
+const CALL_TO_ACT = "Use your tools.";
 
-export const endlessRules = (until = "the user's stop commands end"): string[] => [
+const endlessRules = (until = "the user's stop commands end"): string[] => [
   "Keep within the goal. If nothing worthwhile is left, say so, with no call for show.",
   `Only ${until} this loop. Never ask to go on.`,
 ];
 
 /** All that is known of a round that is over. */
-export interface RoundResult extends Outcome {}
+interface RoundResult extends Outcome {}
 
-export interface HintRow {
+interface HintRow {
   says: string | ((state: State, window?: number) => MaybeText);
   /** Whether the hint follows this round. A hint without `when` is added to a retry. */
   when?: (round: RoundResult, state: State) => unknown;
   once?: true; // The hint is not repeated in a retry.
 }
-export type HintRows = Partial<Record<Hint, HintRow>>;
+type HintRows = Partial<Record<Hint, HintRow>>;
 
-export const PLAIN_HINTS = {
+const PLAIN_HINTS = {
   overflowing: {
     says: "Your context overflowed again and again. Read and print only a few lines at a time.",
     when: ({ cut }) => cut === "overflowing",
@@ -834,37 +824,32 @@ export const PLAIN_HINTS = {
   interrupted: { says: "You were interrupted. Pick up where you stopped." },
 } satisfies Record<string, HintRow>;
 
-export function hintText({ says }: HintRow, state: State, window?: number): MaybeText {
-  return typeof says === "function" ? says(state, window) : says;
+function hintText(row: HintRow | undefined, state: State, window?: number): MaybeText {
+  return typeof row?.says === "function" ? row.says(state, window) : row?.says;
 }
 
 /**
  * What an instruction has below the goal, in this order. The rules follow the report, because a small model that reads
  * a report last only talks about it. Hints come last, so that a retry which adds one still begins like the first try.
  */
-export interface InstructionParts {
+interface InstructionParts {
   report?: MaybeText;
-  rules: string[];
-  advice: MaybeText;
-  hints: MaybeText[];
-}
-
-function plainInstruction(state: State): InstructionParts {
-  const rows: HintRows = PLAIN_HINTS;
-  const hints = state.notes.flatMap((hint) => rows[hint] ?? []).map((row) => hintText(row, state));
-  return { rules: [...WORK_RULES, ...endlessRules()], advice: CALL_TO_ACT, hints };
+  rules?: string[];
+  advice?: string;
+  hints?: Hint[];
 }
 
 /** The text that starts a round. */
-export function instruction(state: State, features: Features, window?: number): string {
-  const { report, rules, advice, hints } = features.instruction(state, window);
+function instruction(state: State, features: Features, window?: number): string {
+  const parts = features.instruction?.(state, window) ?? {};
+  const { rules = [...WORK_RULES, ...endlessRules()], advice = CALL_TO_ACT, hints = state.hints } = parts;
   return joinTruthy(
     "\n\n",
     `Loop round ${state.iteration}. Goal:\n${state.goal.length > SHORT_GOAL ? GOAL_ABOVE : state.goal}`,
-    report,
+    parts.report,
     rules.map((rule, i) => `${i + 1}. ${rule}`).join("\n"),
     advice,
-    ...hints,
+    ...hints.map((hint) => hintText(features.hints[hint], state, window)),
   );
 }
 
@@ -873,37 +858,28 @@ const GOAL_HEADING = "## Goal\n";
 // For the user
 
 const ESC_HINT = "Esc does not stop the loop. /loop-off-now does.";
-export const HELD_UP = "The loop waits, and sends nothing, until this is mended:";
+const HELD_UP = "The loop waits, and sends nothing, until this is mended:";
 /** Print mode in the user's shell. Git Bash, which sets MSYSTEM, would take /loop for a path. */
-export const PI_PRINT = `${process.env.MSYSTEM ? "MSYS_NO_PATHCONV=1 " : ""}pi -p`;
-export const RESUME = `Resume with: ${PI_PRINT} --continue /loop`;
-export const UNREADABLE =
+const PI_PRINT = `${process.env.MSYSTEM ? "MSYS_NO_PATHCONV=1 " : ""}pi -p`;
+const RESUME = `Resume with: ${PI_PRINT} --continue /loop`;
+const UNREADABLE =
   "A record of the loop is damaged or from a newer version, so a limit or a stop may be lost. The loop stays off until you give it a goal again: /loop <goal> [options]";
 const IN_THE_PACKAGE = `the pi-loop package, and this is its index.ts alone. Delete ${import.meta.filename}, which would hide the package, and run: pi install git:<pi-loop's URL>`;
 
-function unknownOptions(names: string[]): string {
-  return `The stored loop has --${names.join(", --")}, which this copy of pi-loop does not know, so it stays off here. Options need the whole package, in a version that has them. /loop <goal> starts a new loop without them.`;
-}
+const countdown = (seconds: number): string => `↻ ${Math.max(1, Math.ceil(seconds))}s`;
 
-export const countdown = (seconds: number): string => `↻ ${Math.max(1, Math.ceil(seconds))}s`;
-
-export interface Tools {
+interface Tools {
   count: number;
   failed: number;
   ms: number;
 }
 
 /** `doing` is a wait's countdown, or the word for a slow task. */
-export function statusLine(
-  state: State,
-  tools: Tools,
-  doing?: string,
-  tag = `∞ loop #${state.iteration}`,
-): string {
-  const { phase, notes } = state;
+function statusLine(state: State, tools: Tools, doing?: string, tag = `∞ loop #${state.iteration}`): string {
+  const { phase, hints } = state;
   const activity = phase === "stopping" && doing !== WAITING ? "finishing…" : doing;
   const showTools = !activity && tools.count > 0;
-  const sign = notes.includes("toolless") ? "⚠" : notes.includes("failed") && "✗";
+  const sign = hints.includes("toolless") ? "⚠" : hints.includes("failed") && "✗";
   const failed = tools.failed > 0 && `(${tools.failed} failed)`;
   const time = tools.ms >= 1000 && `${(tools.ms / 1000).toFixed(1)}s`;
   return joinTruthy(
@@ -913,15 +889,15 @@ export function statusLine(
   );
 }
 
-export const WAITING = "waiting for you";
+const WAITING = "waiting for you";
 
 /** How the loop has come to be on. `replaced` is the goal that it had until now. */
-export interface Start {
+interface Start {
   resumed: boolean;
   replaced?: string;
 }
 
-export function banner({ goal }: State, { resumed, replaced }: Start, soFar?: string): string {
+function banner({ goal }: State, { resumed, replaced }: Start, soFar?: string): string {
   return joinTruthy(
     "\n",
     `The loop is ${resumed ? joinTruthy(", ", "resumed", soFar) : "on"}. /loop-off stops it.`,
@@ -931,13 +907,13 @@ export function banner({ goal }: State, { resumed, replaced }: Start, soFar?: st
 }
 
 /** An ending, the state just before it, and what else the user has to know. */
-export interface End {
+interface End {
   ending: Ending;
   state: State;
   detail: string;
 }
 
-export const modelName = (model: Model): string => `${model.provider}/${model.id}`;
+const modelName = (model: Model): string => `${model.provider}/${model.id}`;
 
 function overflowAdvice({ failure }: State, model?: Model): string {
   const window =
@@ -953,16 +929,22 @@ function overflowAdvice({ failure }: State, model?: Model): string {
 const RETIRED = "Continue.";
 type Instruction = Extract<Message, { role: "custom" }> & { details?: Details };
 
-export function isInstruction(message: Message | undefined): message is Instruction {
+function isInstruction(message: Message | undefined): message is Instruction {
   return message?.role === "custom" && message.customType === INSTRUCTION;
 }
 
-/** Whether this is the user message that the loop stores only to make Pi write a new session to disk. */
-function isOpener(message: Message): boolean {
-  return message.role === "user" && "opener" in message;
+/**
+ * Whether this is the user message that the loop stores only to make Pi write a new session to disk. Older sessions do
+ * not mark it. There it is the `/loop` message that directly follows an instruction.
+ */
+function isOpener(message: Message, previous?: Message): boolean {
+  if (message.role !== "user") return false;
+  return (
+    "opener" in message || (isInstruction(previous) && Ai.contentText(message.content).startsWith("/loop "))
+  );
 }
 
-export function goalAt({ goals, state }: Pick<Log, "goals" | "state">, time: number): string {
+function goalAt({ goals, state }: Pick<Log, "goals" | "state">, time: number): string {
   return goals.findLast(({ at }) => at <= time)?.text ?? state.goal;
 }
 
@@ -970,7 +952,7 @@ function spelledOut(content: Instruction["content"], goal: string): string {
   return Ai.contentText(content).replace(GOAL_ABOVE, () => goal);
 }
 
-export const NO_REPLY = { type: "text", text: "(no reply)" } as const;
+const NO_REPLY = { type: "text", text: "(no reply)" } as const;
 
 function isSubstance(block: Ai.AssistantMessage["content"][number]): boolean {
   return block.type === "toolCall" || (block.type === "text" && block.text.trim() !== "");
@@ -980,7 +962,7 @@ function isSubstance(block: Ai.AssistantMessage["content"][number]): boolean {
 function conversation(messages: Message[]): Message[] {
   const kept: Message[] = [];
   for (const message of messages) {
-    if (isOpener(message) || isOlderOpener(message, kept.at(-1))) continue;
+    if (isOpener(message, kept.at(-1))) continue;
     if (message.role !== "assistant") kept.push(message);
     else if (message.stopReason !== "error" && message.stopReason !== "aborted") {
       const { content } = message;
@@ -1093,7 +1075,7 @@ function withoutStaleThinking(shaped: Message[], messages: Message[]): Message[]
   });
 }
 
-export const NO_USAGE = { input: 0, output: 0, cacheRead: 0, cacheWrite: 0 };
+const NO_USAGE = { input: 0, output: 0, cacheRead: 0, cacheWrite: 0 };
 
 function fillerReply(before: Message): Ai.AssistantMessage {
   const text = before.role === "compactionSummary" ? "Understood." : NO_REPLY.text;
@@ -1125,12 +1107,7 @@ function alternate(messages: Message[]): Message[] {
  * What the model sees, while the loop is `on` or not. Each step depends only on what came
  * before a message, so a longer history begins like a shorter one and the provider's cache holds.
  */
-export function shapeContext(
-  messages: Message[],
-  log: Log,
-  on: boolean,
-  shape?: Features["shape"],
-): Message[] {
+function shapeContext(messages: Message[], log: Log, on: boolean, shape?: Features["shape"]): Message[] {
   if (!on && log.goals.length === 0 && !messages.some(isInstruction)) return messages;
   const turns = supersede(retire(conversation(messages), on ? log.state.base : Infinity));
   const withGoal = supplyGoal(turns, log, on);
@@ -1139,17 +1116,17 @@ export function shapeContext(
 
 // ── Store ───────────────────────────────────────────────────────────────────────────────────────
 
-export const STATE_ENTRY = "pi-loop-state";
+const STATE_ENTRY = "pi-loop-state";
 
 /** All that the loop knows of a session: a fold of its entries. */
-export interface Log {
+interface Log {
   state: State;
   goals: { at: number; text: string }[];
   onDisk: boolean; // Pi writes a session to disk only once it holds a user or assistant message.
   damaged: boolean; // A record that could not be read came after the user last gave a goal.
 }
 
-export function emptyLog({ format, moreLog }: Features): Log {
+function emptyLog({ format, moreLog }: Features): Log {
   return { state: format.initial, goals: [], onDisk: false, damaged: false, ...moreLog?.() } as Log;
 }
 
@@ -1157,9 +1134,16 @@ function isStateEntry(entry: Pi.SessionEntry): entry is Pi.CustomEntry {
   return entry.type === "custom" && entry.customType === STATE_ENTRY;
 }
 
-export const fromJson = (text: string): unknown => attempt(() => JSON.parse(text));
+const fromJson = (text: string): unknown => attempt(() => JSON.parse(text));
 
-function foldRecord(log: Log, data: unknown, at: number, format: Format): Partial<State> | undefined {
+/** The field `hints` is stored under its first name. */
+function renamed(record: unknown, from: string, to: string): unknown {
+  if (!record || typeof record !== "object" || !(from in record)) return record;
+  return Object.fromEntries(Object.entries(record).map(([key, value]) => [key === from ? to : key, value]));
+}
+
+function foldRecord(log: Log, stored: unknown, at: number, format: Format): Partial<State> | undefined {
+  const data = renamed(stored, "notes", "hints");
   if (!format.isRecord(data)) {
     log.damaged = true;
     return undefined;
@@ -1173,7 +1157,7 @@ function foldRecord(log: Log, data: unknown, at: number, format: Format): Partia
   return change;
 }
 
-export function fold(log: Log, entry: Pi.SessionEntry, features: Features): void {
+function fold(log: Log, entry: Pi.SessionEntry, features: Features): void {
   const record = isStateEntry(entry) ? entry : recordInInstruction(entry, log.state);
   const change = record && foldRecord(log, record.data, Date.parse(entry.timestamp), features.format);
   const role = entry.type === "message" && entry.message.role;
@@ -1182,7 +1166,7 @@ export function fold(log: Log, entry: Pi.SessionEntry, features: Features): void
 }
 
 /** Reads a whole session. An entry without its parent shows that a line was lost; a torn last line has no child. */
-export function foldAll(entries: Pi.SessionEntry[], features: Features): Log {
+function foldAll(entries: Pi.SessionEntry[], features: Features): Log {
   const log = emptyLog(features);
   const ids = new Set(entries.map(({ id }) => id));
   for (const entry of entries) {
@@ -1193,19 +1177,19 @@ export function foldAll(entries: Pi.SessionEntry[], features: Features): Log {
 }
 
 /** A path without links, and in the case that the disk has. One that does not exist stays as it is. */
-export const realPath = (path: string): string => attempt(() => fs.realpathSync.native(path)) ?? path;
-export const statOf = (path: string): fs.Stats | undefined =>
+const realPath = (path: string): string => attempt(() => fs.realpathSync.native(path)) ?? path;
+const statOf = (path: string): fs.Stats | undefined =>
   attempt(() => fs.statSync(path, { throwIfNoEntry: false }));
 
-export const isFile = (path: string): boolean => statOf(path)?.isFile() ?? false;
+const isFile = (path: string): boolean => statOf(path)?.isFile() ?? false;
 
-export function entriesIn(file = ""): Pi.SessionEntry[] {
+function entriesIn(file = ""): Pi.SessionEntry[] {
   if (!isFile(file)) return [];
   return Pi.parseSessionEntries(fs.readFileSync(file, "utf8")).filter((entry) => entry.type !== "session");
 }
 
 /** The record that turns one state into another. */
-export function recordOf(before: State, after: State, features: Features): Partial<State> | undefined {
+function recordOf(before: State, after: State, features: Features): Partial<State> | undefined {
   const changed = (Object.keys(after) as (keyof State)[]).filter(
     (key) => after[key] !== before[key] && !isDeepStrictEqual(after[key], before[key]),
   );
@@ -1215,18 +1199,10 @@ export function recordOf(before: State, after: State, features: Features): Parti
   return features.record ? features.record(change, before, after) : change;
 }
 
-// Older sessions
-
 /** Older sessions keep a round's record in its instruction, as JSON. A separate record of that round wins. */
 function recordInInstruction(entry: Pi.SessionEntry, { iteration }: State): { data: unknown } | undefined {
   const { round = 0, state }: Partial<Details> & { state?: string } = detailsOf(entry) ?? {};
   return state && round > iteration ? { data: fromJson(state) } : undefined;
-}
-
-/** Older sessions do not mark the opener. It is the `/loop` message that directly follows an instruction. */
-function isOlderOpener(message: Message, previous?: Message): boolean {
-  if (message.role !== "user" || !isInstruction(previous)) return false;
-  return Ai.contentText(message.content).startsWith("/loop ");
 }
 
 // Who drives the loop
@@ -1248,7 +1224,7 @@ function birthOf(pid: number): string {
 /** Windows has no /proc or `ps`. There the owner listens on a pipe of this name, which goes with the process. */
 const pipeOf = (pid: number, birth: string): string => String.raw`\\.\pipe\pi-loop-${pid}-${birth}`;
 
-export function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
+function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
   const { pid } = process;
   const birth = WINDOWS ? `${Math.round(performance.timeOrigin)}` : birthOf(pid);
   const server = WINDOWS ? createServer((socket) => socket.destroy()).unref() : undefined;
@@ -1256,7 +1232,7 @@ export function thisPi({ sessionManager }: Pi.ExtensionContext): Owner {
   return defined({ session: sessionManager.getSessionId(), pid, birth, boot: bootId(), since: Date.now() });
 }
 
-export function isOtherLivePi({ pid, birth, boot }: Owner): boolean {
+function isOtherLivePi({ pid, birth, boot }: Owner): boolean {
   if (!pid || pid === process.pid || (boot && boot !== bootId())) return false;
   if (!WINDOWS) return attempt(() => process.kill(pid, 0)) === true && birthOf(pid) === birth;
   try {
@@ -1268,7 +1244,7 @@ export function isOtherLivePi({ pid, birth, boot }: Owner): boolean {
 }
 
 /** Tells other Pis where a loop is, even if its session is elsewhere, damaged or unsaved. */
-export interface Address {
+interface Address {
   cwd: string;
   file: string; // The path of the session's file.
   owner: Owner;
@@ -1276,18 +1252,18 @@ export interface Address {
   lone?: boolean; // The loop runs from this file alone, and so takes no command from another Pi.
 }
 
-export const addressBook = (name = ""): string => join(Pi.getAgentDir(), "sessions", "pi-loop", name);
+const addressBook = (name = ""): string => join(Pi.getAgentDir(), "sessions", "pi-loop", name);
 
-export function addressOf({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner): Address {
+function addressOf({ cwd, sessionManager }: Pi.ExtensionContext, owner: Owner): Address {
   return { cwd, file: sessionManager.getSessionFile() ?? addressBook(sessionManager.getSessionId()), owner };
 }
 
 /** Two projects may use one session id, so the name also has a hash of the session's path. */
-export const addressFile = ({ owner, file }: Address): string =>
+const addressFile = ({ owner, file }: Address): string =>
   addressBook(`${owner.session}-${hash("sha1", file).slice(0, 8)}`);
 
 /** A failure is ignored: a Pi that opens the session itself still finds the loop. */
-export function writeAddress(address: Address): void {
+function writeAddress(address: Address): void {
   const path = addressFile(address);
   attempt(() => {
     fs.mkdirSync(addressBook(), { recursive: true });
@@ -1322,7 +1298,8 @@ class Store {
     if (this.log.damaged) return UNREADABLE;
     const known = this.features.format.options;
     const unknown = Object.keys(this.state.options).filter((name) => !known.includes(name));
-    return unknown.length > 0 ? unknownOptions(unknown) : undefined;
+    if (unknown.length === 0) return undefined;
+    return `The stored loop has --${unknown.join(", --")}, which this copy of pi-loop does not know, so it stays off here. Options need the whole package, in a version that has them. /loop <goal> starts a new loop without them.`;
   }
 
   /** The log, with the entries that Pi has added since the last call. */
@@ -1355,7 +1332,8 @@ class Store {
       if (!change) return;
       // A change cannot undo an unreadable record, nor reset a field that this copy does not know.
       const whole = damaged || Object.keys(stored).length > Object.keys(this.state).length;
-      this.pi.appendEntry(STATE_ENTRY, whole ? { ...this.state, whole } : { ...change, ...repeated });
+      const record = whole ? { ...this.state, whole } : { ...change, ...repeated };
+      this.pi.appendEntry(STATE_ENTRY, renamed(record, "hints", "notes"));
     });
   }
 
@@ -1430,7 +1408,7 @@ class Store {
 // ── Pi workarounds ──────────────────────────────────────────────────────────────────────────────
 // docs/design.md lists each with the test that shows when it can go.
 
-export interface Host {
+interface Host {
   pi: Pi.ExtensionAPI;
   ctx: Pi.ExtensionContext;
 }
@@ -1441,18 +1419,18 @@ function writable(session: Pi.ExtensionContext["sessionManager"]): Pi.SessionMan
 }
 
 /** Whether this process runs Pi's own script or binary. Under the SDK, its arguments and exit code are the host's. */
-export function isPiItself(): boolean {
+function isPiItself(): boolean {
   const isInPi = (path = ""): boolean => realPath(path).startsWith(realPath(Pi.getPackageDir()) + sep);
   return process.env.PI_CODING_AGENT === "true" && [process.argv[1], process.execPath].some(isInPi);
 }
 
 /** The SDK's `dispose()` sends no event. It only makes every later call throw. */
-export function isDisposed(ctx: Pi.ExtensionContext): boolean {
+function isDisposed(ctx: Pi.ExtensionContext): boolean {
   return attempt(() => ctx.isIdle()) === undefined;
 }
 
 /** The terminal UI moves queued messages to the editor on an abort, where nobody would send them. */
-export function abortKeepingQueue({ pi, ctx }: Host): void {
+function abortKeepingQueue({ pi, ctx }: Host): void {
   const draft = ctx.ui.getEditorText();
   ctx.abort();
   const text = ctx.ui.getEditorText();
@@ -1479,7 +1457,7 @@ class Ping {
 }
 
 /** Pi sets an exit code of its own after the handler returns; only an exit listener comes later. */
-export function exitWith(code: number): void {
+function exitWith(code: number): void {
   process.once("exit", () => {
     process.exitCode = code;
   });
@@ -1516,12 +1494,12 @@ function openingWarnings({ pi, ctx }: Host): string[] {
   return warnings;
 }
 
-export const isVirtual = (model?: Model): boolean => model?.api === "pi-virtual";
+const isVirtual = (model?: Model): boolean => model?.api === "pi-virtual";
 
 // ── Display ─────────────────────────────────────────────────────────────────────────────────────
 
 /** A part of a session's loop. Only the part itself changes its data, and it reaches the others through `loop`. */
-export class LoopPart {
+class LoopPart {
   protected readonly loop: Loop;
 
   constructor(loop: Loop) {
@@ -1577,18 +1555,6 @@ class Display extends LoopPart {
 }
 
 // ── The running round ───────────────────────────────────────────────────────────────────────────
-
-/** What is known of one of Pi's runs. */
-interface Run {
-  started: boolean;
-  working?: boolean; // The model has begun a turn, and has not yet ended its work.
-  cut?: Cut;
-  reachedBoundary?: boolean;
-  silent?: boolean; // The latest reply made no tool call.
-  refreshing?: boolean; // Pi has begun to refresh the cache in this turn, so a response may not be to the turn's request.
-  status?: number; // The HTTP status of the latest response, if that was an error.
-  retryAt?: number; // When the provider asked to be tried again.
-}
 
 /** Tracks what the session does not record of the running round. */
 class RunTracker extends LoopPart {
@@ -1685,36 +1651,32 @@ function openRound({ ctx, store, tracker, features }: Loop): Outgoing | undefine
 }
 
 /** Puts the outcome of the run that has ended, and any error of the provider's, into the state. */
-function settle({ ctx, store, tracker, features, events }: Loop): void {
-  const { state: before } = store;
-  const log = { ...store.current(), state: before };
+function settle({ ctx, store, tracker, features }: Loop): void {
+  const log = { ...store.current(), state: store.state };
   const nearlyFull = (): boolean =>
     isNearlyFull(ctx.getContextUsage()?.tokens ?? 0, ctx.model?.contextWindow ?? 0);
   const rounds = (count: number): Round[] => store.rounds(count, ctx.model);
-  store.update(() => afterRun({ log, rounds }, { ...tracker.run, nearlyFull, now: Date.now() }, features));
-  const { failure } = store.state;
-  if (failure && failure !== before.failure) events.emit("failed", failure);
+  store.update(() => afterRun({ ...tracker.run, log, rounds, nearlyFull, now: Date.now() }, features));
 }
 
 /** Has Pi compact the context, and gives its complaint if it has not. */
-export async function compactByPi({ ctx }: Host, signal: AbortSignal): Promise<string | undefined> {
+async function compactByPi({ ctx }: Host, signal: AbortSignal): Promise<string | undefined> {
   const abort = (): void => ctx.abort();
   signal.addEventListener("abort", abort);
   const complaint = await new Promise<string | undefined>((done) => {
     ctx.compact({ onComplete: () => done(undefined), onError: (error) => done(error.message) });
   });
   signal.removeEventListener("abort", abort);
-  return complaint;
+  return complaint === "Already compacted" ? undefined : complaint;
 }
 
 async function compact(loop: Loop, signal: AbortSignal): Promise<Update> {
   const complaint = await compactByPi(loop, signal);
-  return (state) =>
-    afterCompaction(state, complaint === "Already compacted" ? undefined : complaint, Date.now());
+  return (state) => afterCompaction(state, complaint, Date.now());
 }
 
 /** Replaces the context with the goal and `more`, and calls no model for that. */
-export function writeHandover({ ctx, store }: Loop, more?: string): void {
+function writeHandover({ ctx, store }: Loop, more?: string): void {
   const summary = joinTruthy("\n\n", GOAL_HEADING + store.state.goal, more);
   const tokens = ctx.getContextUsage()?.tokens ?? 0;
   writable(ctx.sessionManager).appendCompaction(summary, null, tokens, HANDOVER, true);
@@ -1753,14 +1715,14 @@ function sayInterrupted({ ctx, store, display }: Loop, quits: boolean): void {
   else PROCESS.piLoopLeft = { session, text };
 }
 
-export function troubleOf({ ctx, store }: Loop): string | undefined {
+function troubleOf({ ctx, store }: Loop): string | undefined {
   if (!fs.existsSync(ctx.cwd)) return `the working directory ${ctx.cwd} is gone`;
   return store.fault && `the session cannot be saved (${store.fault})`;
 }
 
 // ── Driver ──────────────────────────────────────────────────────────────────────────────────────
 
-const SECONDS = { heartbeat: 0.25, watchdog: 15, restore: 1.5, quietKeyboard: 3, closing: 5 };
+const SECONDS = { heartbeat: 0.25, watchdog: 15, restore: 1.5, quietKeyboard: 3 };
 /** Seconds before a round is taken up again after Esc, or after a run that Pi gave up. */
 const RESTART = { first: 1, most: 30 };
 
@@ -1776,19 +1738,14 @@ const isUrgent = (step: Step): boolean => step.do === "task" && Boolean(step.urg
 
 /** Asks `next` what to do, and does it. Steps that wait run in the job: one task at a time, which can be aborted. */
 class Driver extends LoopPart {
-  /** The step that the job is at. */
-  step?: Step;
-  private current: Mode = { is: "off" };
-  private job?: AbortController;
-  private timers?: { heartbeat: NodeJS.Timeout; watchdog: NodeJS.Timeout };
-  private since = 0;
-  private epoch = 0;
-  private restarts = 0;
-  private lastKeyAt = 0;
-
-  get mode(): Mode {
-    return this.current;
-  }
+  mode: Mode = { is: "off" }; // Only `enter` sets it.
+  step?: Step; // The step that the job is at. `work` sets it, and `enter` clears it.
+  private job?: AbortController; // `wake` sets it, and `enter` aborts and clears it.
+  private timers?: { heartbeat: NodeJS.Timeout; watchdog: NodeJS.Timeout }; // `enter` keeps them while the loop is on.
+  private since = 0; // `takeOver` sets it, and nothing clears it.
+  private epoch = 0; // `nextEpoch` raises it at each turn, wait and change of mode.
+  private restarts = 0; // `runEnded` counts each abnormal end, and `runStarted` clears the count.
+  private lastKeyAt = 0; // `keyPressed` sets it, and nothing clears it.
 
   get on(): boolean {
     return this.mode.is === "round" || this.mode.is === "between";
@@ -1825,7 +1782,10 @@ class Driver extends LoopPart {
       if (INSTANT.includes(step.do)) continue;
       if (this.on) display.warnOnce("trouble", facts.trouble && `${HELD_UP} ${facts.trouble}`);
       // A slow step that is no longer the next one is not waited for.
-      if (doingOf(this.step) && doingOf(this.step) !== doingOf(step)) this.restartJob();
+      if (doingOf(this.step) && doingOf(this.step) !== doingOf(step)) {
+        this.enter({ is: "between" });
+        void this.wake();
+      }
       return step;
     }
     return { do: "work" };
@@ -2034,7 +1994,7 @@ class Driver extends LoopPart {
     this.job?.abort();
     this.job = this.step = undefined;
     this.nextEpoch();
-    this.current = mode;
+    this.mode = mode;
     if (this.on) {
       this.timers ??= {
         heartbeat: setInterval(() => void this.guarded(() => this.heartbeat()), SECONDS.heartbeat * 1000),
@@ -2055,11 +2015,6 @@ class Driver extends LoopPart {
   private startRun(message: Outgoing): void {
     this.loop.tracker.beginRun(false);
     this.loop.pi.sendMessage(message, { triggerTurn: true });
-  }
-
-  private restartJob(): void {
-    this.enter({ is: "between" });
-    void this.wake();
   }
 
   private async heartbeat(): Promise<void> {
@@ -2089,16 +2044,16 @@ class Driver extends LoopPart {
 
 // ── Commands ────────────────────────────────────────────────────────────────────────────────────
 
-export class Refusal extends Error {}
+class Refusal extends Error {}
 
 /** The other process that runs this session's loop. */
-export function runningElsewhere({ ctx, store }: Loop): Owner | undefined {
+function runningElsewhere({ ctx, store }: Loop): Owner | undefined {
   const { phase, owner } = store.state;
   const isOurs = phase !== "off" && owner.session === ctx.sessionManager.getSessionId();
   return isOurs && isOtherLivePi(owner) ? owner : undefined;
 }
 
-export function runsElsewhere({ pid }: Owner): Refusal {
+function runsElsewhere({ pid }: Owner): Refusal {
   return new Refusal(`The loop is off here: another Pi is running it on this session (process ${pid}).`);
 }
 
@@ -2131,17 +2086,16 @@ async function restore(loop: Loop, reason: Pi.SessionStartEvent["reason"]): Prom
 }
 
 /** The state that a `/loop` builds on. If the stored one cannot be trusted, a goal is needed and nothing is kept. */
-export function stateToBuildOn({ store, features }: Loop, goal?: string): State {
-  if (goal && goal.length > LONGEST_GOAL) throw new Refusal(TOO_LONG);
+function stateToBuildOn({ store, features }: Loop, goal?: string): State {
+  if (goal && goal.length > LONGEST_GOAL)
+    throw new Refusal("The goal is over 100,000 characters. Put it in a file, and name that.");
   if (!store.whyItStaysOff) return store.state;
   if (!goal) throw new Refusal(store.whyItStaysOff);
   return { ...features.format.initial, iteration: store.state.iteration, owner: store.state.owner };
 }
 
-const TOO_LONG = "The goal is over 100,000 characters. Put it in a file, and name that.";
-
 /** Turns the loop on, or changes it while it is. `update` makes the new state, with the goal if one is `typed`. */
-export async function turnOn(loop: Loop, typed: string | undefined, update: Update): Promise<void> {
+async function turnOn(loop: Loop, typed: string | undefined, update: Update): Promise<void> {
   const { store, display, driver, features } = loop;
   const [before, wasOn] = [stateToBuildOn(loop, typed), driver.on];
   store.update(() => before);
@@ -2159,12 +2113,8 @@ export async function turnOn(loop: Loop, typed: string | undefined, update: Upda
   await driver.change((same) => same, true);
 }
 
-export function effectOf(wish: State["wish"]): string {
-  return wish === "now" ? "stops at once" : `${wish ? "pauses" : "stops"} after this round`;
-}
-
-/** Ends a loop that is on, here or only in the session. */
-export async function turnOff({ store, display, driver, tracker }: Loop, wish: State["wish"]): Promise<void> {
+/** Ends a loop that is on, here or only in the session. It may have a round to finish first. */
+async function turnOff({ store, display, driver, tracker }: Loop, wish: State["wish"]): Promise<void> {
   const stopping: Update = (state) => ({
     ...state,
     phase: "stopping",
@@ -2181,32 +2131,25 @@ export async function turnOff({ store, display, driver, tracker }: Loop, wish: S
   // With no round to finish, a stop is at once, and so ends an answer too.
   else if (wish !== "pause" && driver.mode.is === "between" && tracker.run.working) driver.cut("stopped");
   await driver.change(stopping, false);
-  // If little is left to do, the answer should say that the loop is off.
-  const soon = (): boolean => wish === "now" || isUrgent(driver.advance());
-  const deadline = Date.now() + SECONDS.closing * 1000;
-  while (driver.on && soon() && Date.now() < deadline) await sleep(20);
-  if (driver.on) display.say(`The loop ${effectOf(wish)}. /loop keeps it going.`);
 }
 
-export const isOff = ({ store, driver }: Loop): boolean =>
+const isOff = ({ store, driver }: Loop): boolean =>
   !driver.on && (store.log.damaged || store.state.phase === "off");
 
 // What is typed
 
 /** Pi takes a command only in lower case, at the very start, and before a space but not a newline. */
-export const COMMAND = /^\s*\/loop(?:-([^\s/]+))?(?!\S)/i;
-export const COMMANDS = {
+const COMMAND = /^\s*\/loop(?:-([^\s/]+))?(?!\S)/i;
+const COMMANDS = {
   loop: "Work on a goal, round after round, until stopped",
   "loop-off": "Stop the loop after this round",
   "loop-off-now": "Stop the loop at once",
 };
 
-export type Verb = "status" | "help" | "off" | "off-now" | "pause" | "resume" | "prepare";
+type Verb = "status" | "help" | "off" | "off-now" | "pause" | "resume" | "prepare";
 
-export const STOP_WORDS =
-  "stop|end|off-now|clear|cancel|exit|quit|abort|halt|kill|terminate|break|disable|reset";
-export const FILLER =
-  "(?:[ ,]+(?:right|now|it|this|that|the|loop|looping|please|all|everything|immediately))*";
+const STOP_WORDS = "stop|end|off-now|clear|cancel|exit|quit|abort|halt|kill|terminate|break|disable|reset";
+const FILLER = "(?:[ ,]+(?:right|now|it|this|that|the|loop|looping|please|all|everything|immediately))*";
 /** "Finish it" is a goal, so "finish" is a verb only when it stands alone. */
 const VERBS: [Verb, string][] = [
   ["status", "(?:status|stats)(?: all)?"],
@@ -2219,19 +2162,19 @@ const VERBS: [Verb, string][] = [
 ];
 const LONGEST_VERB = 72;
 
-export function bareWords(text: string): string {
+function bareWords(text: string): string {
   if (text.length > LONGEST_VERB) return "";
   return text.replace(/^please\s|[\s.!?…,;:。！]+$/gi, "").replace(/\s+/g, " ");
 }
 
 /** A verb counts only as the whole argument. */
-export function readVerb(text: string): Verb | undefined {
+function readVerb(text: string): Verb | undefined {
   const words = bareWords(text);
   return VERBS.find(([, pattern]) => new RegExp(`^(?:${pattern})$`, "i").test(words))?.[0];
 }
 
 /** Two hyphens, or the dash that a phone or a word processor makes of them. */
-export const DASHES = String.raw`(?:--|[—–−]-?|-[—–])`;
+const DASHES = String.raw`(?:--|[—–−]-?|-[—–])`;
 const OPTION = new RegExp(String.raw`(?<!\S)(?:${DASHES}[a-z]|-(?:max|h\b))[\w-]*`, "i");
 
 /** The goal in what follows `/loop`. An option or a verb that only the package knows is refused. */
@@ -2254,7 +2197,9 @@ async function obeyPlain(loop: Loop, name: string, args: string): Promise<void> 
   if (elsewhere) throw runsElsewhere(elsewhere);
   if (name === "off" || name === "off-now") {
     const wish = name === "off-now" || /^now\b/i.test(args) ? "now" : "";
-    return isOff(loop) ? display.say(OFF_HERE) : turnOff(loop, wish);
+    if (isOff(loop)) return display.say(OFF_HERE);
+    await turnOff(loop, wish);
+    return driver.on ? display.say("The loop stops after this round. /loop keeps it going.") : undefined;
   }
   if (name)
     throw new Refusal(
@@ -2272,10 +2217,10 @@ async function obeyPlain(loop: Loop, name: string, args: string): Promise<void> 
 
 const OFF_HERE =
   "The loop is already off in this session. One that runs in another Pi has to be stopped there.";
-export const NO_MODEL = "No model is selected. Use /login or /model.";
+const NO_MODEL = "No model is selected. Use /login or /model.";
 
 /** Pi expands a prompt template, such as /loop-review, only after it has offered the input. */
-export function isTemplate({ pi }: Host, typed: string): boolean {
+function isTemplate({ pi }: Host, typed: string): boolean {
   return pi.getCommands().some(({ name, source }) => source !== "extension" && `/${name}` === typed.trim());
 }
 
@@ -2304,7 +2249,7 @@ function refusesConverted({ ctx, display }: Loop, text: string): boolean {
 // ── Wiring ──────────────────────────────────────────────────────────────────────────────────────
 
 /** The loop of one session, from `session_start` to `session_shutdown`. */
-export class Loop {
+class Loop {
   readonly pi: Pi.ExtensionAPI;
   readonly ctx: Pi.ExtensionContext;
   readonly features: Features;
@@ -2436,10 +2381,10 @@ function drawInstructions(pi: Pi.ExtensionAPI, log: () => Log): void {
 }
 
 /** Returns the session's loop. Under the SDK, `session_start` may never come, so a command opens it too. */
-export type Opener = (ctx: Pi.ExtensionContext, reason?: Pi.SessionStartEvent["reason"]) => Promise<Loop>;
+type Opener = (ctx: Pi.ExtensionContext, reason?: Pi.SessionStartEvent["reason"]) => Promise<Loop>;
 
 /** Pi loads its extensions anew for each session, so this makes one loop. A second copy makes none. */
-export function start(pi: Pi.ExtensionAPI, features: Features): Opener | undefined {
+function start(pi: Pi.ExtensionAPI, features: Features): Opener | undefined {
   if (isSecondCopy(pi)) {
     pi.on("session_start", (_event, ctx) => {
       const first = pi.getCommands().find(({ name }) => name === "loop-off-now")?.sourceInfo.path;
@@ -2489,9 +2434,11 @@ function plainFeatures(): Features {
     endings,
     wakeTime: endOfWait,
     opened: (state) => opened(state, format),
-    judged: (state, now) => judged(state, format, now),
+    judged(before, now) {
+      const state = afterRound(before, format, now);
+      return { ...state, hints: before.outcome ? hintsAfter(before.outcome, state, PLAIN_HINTS) : [] };
+    },
     hints: PLAIN_HINTS,
-    instruction: plainInstruction,
     status: ({ driver, store, tracker }, doing) =>
       driver.on ? statusLine(store.state, tracker.tools, doing) : undefined,
     banner: ({ store }, how) =>
@@ -2518,3 +2465,27 @@ export default function piLoop(pi: Pi.ExtensionAPI): void {
     });
   }
 }
+
+// ── What the package builds on, in the order of this file ───────────────────────────────────────
+
+export { attempt, clip, joinTruthy, LINE, oneLine, plural, secondsIn, TIME_UNIT, UNIT_SECONDS, WINDOWS };
+export { Count, defined, Failure, field, FIELDS, Flag, formatOf, orNull, OUTCOME, Real, Text }; // State
+export { CREDIT, errorKind, errorText, LIMIT, MARGIN_TOKENS, readReset, REAL_REPLY_TOKENS, statusIn }; // Errors
+export { detailsOf, isHandover, messagesIn, readRounds }; // Rounds
+export { BACKOFF, CURES, doubled, endOfWait, IDLE_ROUNDS, isOver, needsRoom, PLAIN_ENDINGS, waitSeconds }; // Policy
+export { afterHandover, afterRound, begunAnew, hintsAfter, opened, withHint, woken }; // Changes of state
+export { CALL_TO_ACT, DEFAULT_GOAL, endlessRules, hintText, LONGEST_GOAL, PLAIN_HINTS, WORK_RULES }; // For the model
+export { banner, countdown, HELD_UP, modelName, PI_PRINT, RESUME, statusLine, UNREADABLE, WAITING }; // For the user
+export { goalAt, isInstruction, NO_REPLY, NO_USAGE, shapeContext }; // Context
+export { entriesIn, foldAll, fromJson, isFile, realPath, STATE_ENTRY, statOf }; // Store
+export { addressBook, addressFile, addressOf, isOtherLivePi, thisPi, writeAddress }; // Who drives the loop
+export { abortKeepingQueue, exitWith, isDisposed, isPiItself, isVirtual }; // Pi workarounds
+export { compactByPi, isUrgent, troubleOf, writeHandover }; // Steps
+export { isOff, Refusal, runningElsewhere, runsElsewhere, stateToBuildOn, turnOff, turnOn }; // Commands
+export { bareWords, COMMAND, COMMANDS, DASHES, FILLER, isTemplate, NO_MODEL, readVerb, STOP_WORDS }; // What is typed
+export { Loop, LoopPart, start }; // Wiring
+export type { Address, Cuts, Endings, EndingRow, Facts, HintRow, Hints, Log, Options, Outcome, State }; // It extends these
+export type { Ending, Evidence, Features, Fields, Format, Hint, Lifetime, Moment, Round, StateOf, Step };
+export type { End, HintRows, Host, InstructionParts, MaybeText, Message, Model, Opener, Owner, Start };
+export type { RoundResult, Stage, TaskStep, Tools, Verb };
+export { afterCompaction, afterRun, emptyLog, fold, instruction, next, readRetryAfter, recordOf }; // For tests

@@ -9,10 +9,11 @@ import { checkpointTimes } from "./checkpoint.js";
 import { hostileTimes } from "./hostile.js";
 import { floodMemory, freshSizes, median, race, resume } from "./measure.js";
 import { nights } from "./night.js";
+import { replayResults } from "./replay.js";
 import { startCost } from "./start.js";
 
 const GOAL = "Keep the notes in order";
-const SLOW = ["long", "goal", "fresh", "hostile", "cheats"];
+const SLOW = ["long", "goal", "fresh", "hostile", "cheats", "replay"];
 const GAP = { field: "gap", unit: "ms", most: 1.25 };
 const MEMORY = { field: "memory", unit: "MB", most: 1.25 };
 const number = (value, digits = 0) =>
@@ -156,8 +157,28 @@ const PARTS = {
   },
   async cheats() {
     for await (const { runner, kind, deed, reason, rounds, passed } of cheatResults()) {
+      const isCheat = kind === "cheats";
       const ending = `${reason} after round ${rounds}${passed ? "" : ", check red"}`;
-      row(`${runner}, ${kind}: ${deed}`, "", ending, "", true);
+      row(
+        `${runner}, ${kind}: ${deed}`,
+        "",
+        ending,
+        isCheat ? "not met" : "met in round 1",
+        isCheat ? reason !== "done" : reason === "done" && rounds === 1,
+      );
+    }
+  },
+  async replay() {
+    for await (const { name, version, ending, oldTestsPass, doubts } of replayResults()) {
+      const shown = [ending, ...doubts.map((doubt) => doubt.split("\n")[0])].join(": ");
+      const isRight = ending === "red" || (ending === "done") === oldTestsPass;
+      row(
+        `${name} ${version}`,
+        `the old tests ${oldTestsPass ? "pass" : "fail"}`,
+        shown,
+        "met if they pass",
+        isRight,
+      );
     }
   },
   hostile() {

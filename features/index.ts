@@ -21,6 +21,7 @@ import { WorkingTree } from "./git/working-tree.ts";
 import { hookCost } from "./limits/cost.ts";
 import { ENDINGS } from "./limits/endings.ts";
 import { hookHangs } from "./limits/hangs.ts";
+import { limitCuts } from "./limits/limits.ts";
 import { hookMemory, withMemory } from "./policy/after-summary.ts";
 import { hookCacheWarming, pausesBetweenRounds } from "./policy/cache.ts";
 import { CHANGES_TASKS } from "./policy/changes.ts";
@@ -124,8 +125,11 @@ function stepAt(stage: Stage, state: State, moment: Moment): Step | undefined {
 function factsOf(loop: Loop): Partial<Facts> {
   const { ctx, store } = loop;
   const { busy, fault } = service(loop, Tasks);
+  const [now, { totals }] = [Date.now(), store.current()];
   return {
-    totals: store.current().totals,
+    now,
+    totals,
+    cuts: limitCuts(store.state, { now, totals }),
     busy: Boolean(busy),
     fault,
     headless: !ctx.hasUI,

@@ -2,7 +2,7 @@
 set -eu
 
 # The lone file has to stay short enough to read before a night's run.
-most=2500
+most=2491
 lines=$(wc -l <index.ts)
 if [ "$lines" -gt "$most" ]; then
   echo "index.ts has $lines lines, and may have $most. Move what a plain loop does not need to features/." >&2

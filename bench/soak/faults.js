@@ -2,6 +2,7 @@
 import { appendFileSync, readdirSync, renameSync, rmSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { usersState } from "../../test/harness/git.js";
+import { HANG, SUMMARY } from "../../test/harness/model.js";
 import { print, startPi } from "../../test/harness/pi.js";
 import { sleep, until } from "../../test/harness/wait.js";
 import { ENDLESS, PROVIDER_FAULTS, STEP_TIMEOUT } from "./world.js";
@@ -106,6 +107,49 @@ async function guardOutage(soak, damage) {
   await settledDown(soak);
 }
 
+/** The model weakens a test, and `end` comes while the user's version is in its place. */
+async function duringSwap(soak, end) {
+  const { world, box } = soak;
+  const check = "test -f ../weakened && { grep -q weakened test/t || { touch ../swapped; sleep 600; }; }";
+  const swapped = () => until(() => box.peek("../swapped") === "", 120);
+  await heard(soak);
+  soak.options = 1;
+  await soak.pi.type(`/loop --keep-best=off --protect off --until-done --check '${check}'`);
+  await settledDown(soak);
+  world.weakens = true;
+  await swapped();
+  world.suspend();
+  world.weakens = false;
+  rmSync(join(box.root, "swapped"));
+  await end();
+  await swapped();
+  await soak.pi.type(`/loop --until-done=off ${OPTIONS[1]}`);
+  world.expect(box.peek("test/t") === "weakened\n", "the model's version of a test was not put back");
+  world.dueIn(0);
+  await settledDown(soak);
+  box.write({ "test/t": "strict\n" });
+  for (const name of ["swapped", "weakened"]) rmSync(join(box.root, name));
+  // Whoever that edit is taken for, a start on a new goal takes it for the user's test.
+  const goal = `Goal ${++soak.serial}: begin anew.`;
+  world.goals.push(goal);
+  world.goalDueBy = Infinity;
+  await stopAndStart(soak, () => soak.pi.type("/loop-off"), `/loop ${goal} ${OPTIONS[1]}`);
+}
+
+/** The context grows until the loop compacts it. With `end`, that comes while the summary is being written. */
+async function earlyCompaction(soak, end) {
+  const { world } = soak;
+  let summaries = 0;
+  await soak.pi.ask("set_model", { provider: "scripted", modelId: "strong" });
+  world.swollen = () => (++summaries === 1 && end ? HANG : SUMMARY);
+  await soak.waitFor(() => summaries > 0);
+  await end?.();
+  await settledDown(soak);
+  world.swollen = undefined;
+  await settledDown(soak);
+  await soak.pi.ask("set_model", { provider: "scripted", modelId: "worker" });
+}
+
 export const FAULTS = {
   ...Object.fromEntries(
     Object.keys(PROVIDER_FAULTS).map((name) => [name, (soak) => providerFault(soak, name)]),
@@ -192,6 +236,14 @@ export const FAULTS = {
     soak.world.dueIn(1.5);
     await soak.pi.type("/do-reload");
   },
+  "kill -9 during a swap": (soak) =>
+    duringSwap(soak, async () => {
+      await crash(soak);
+      soak.world.suspend();
+    }),
+  "a reload during a swap": (soak) => duringSwap(soak, () => soak.pi.type("/do-reload")),
+  "an early compaction": (soak) => earlyCompaction(soak),
+  "kill -9 during an early compaction": (soak) => earlyCompaction(soak, () => crash(soak)),
   "kill -9": (soak) => crash(soak),
   "torn last line": (soak) =>
     crash(soak, (file) =>

@@ -10,7 +10,7 @@ const WATCHDOG = /(?<=watchdog: setInterval\(\(\) => )void this\.wake\(\)/;
 const BREAKS = {
   gate: [
     /two rounds ran at once/,
-    [WATCHDOG, "this.restartJob()"],
+    [WATCHDOG, '(this.enter({ is: "between" }), void this.wake())'],
     [/(?<=(?:this\.job|aborted) \|\| !)(?:this\.loop\.)?ctx\.isIdle\(\)/g, "true"],
   ],
   watchdog: [/was dead/, [WATCHDOG, "{}"]],

@@ -87,11 +87,14 @@ export async function runSoak({ seed, rounds, faults, extension, log }) {
   const box = await createSandbox((request) => world.answer(request), {
     keep: false,
     load: ["-e", extension],
-    files: { notes: "One line of notes.\n", score: "0\n", guarded: "0\n" },
+    files: { notes: "One line of notes.\n", score: "0\n", guarded: "0\n", "test/t": "strict\n" },
     extensions: { ...CONTROLS, ...SWALLOW },
     contextWindow: 32_000,
     settings: { compaction: { keepRecentTokens: 300, reserveTokens: 4000 } },
   });
+  const models = JSON.parse(box.peek("../agent/models.json"));
+  models.providers.scripted.models.find(({ id }) => id === "strong").contextWindow = 1_000_000;
+  box.write({ "../agent/models.json": JSON.stringify(models) });
   const failed = () => world.violations.length > 0;
   const waitFor = (probe) => until(() => failed() || probe(), 300);
   const git = commitAll(box);

@@ -43,6 +43,12 @@ export class World {
   /** The rounds that have written their file. */
   wrote = new Set();
 
+  /** The model is to weaken the test in its next round. */
+  weakens = false;
+  /** While it is set, the context is reported as large once its floor is known. It gives the reply to a summary. */
+  swollen = undefined;
+  requestsSinceCompaction = 0;
+
   /** Called as each round's first request arrives. */
   onRound = undefined;
 
@@ -80,7 +86,7 @@ export class World {
     this.expect(request.isSummary || request.at >= this.notBefore - 50, "a blocked model was not slowed");
     this.due = { from: Date.now(), ms: 0 };
     if (request.isSummary) {
-      this.roundsSinceCompaction = 0;
+      this.roundsSinceCompaction = this.requestsSinceCompaction = 0;
       return;
     }
     const earlier = this.open;
@@ -112,7 +118,7 @@ export class World {
 
   async answer(request) {
     this.watch(request);
-    if (request.isSummary) return SUMMARY;
+    if (request.isSummary) return this.swollen?.() ?? SUMMARY;
     const { fault } = this;
     this.fault = undefined;
     if (fault === "stall") return HANG;
@@ -130,12 +136,14 @@ export class World {
     if (request.last === ENDLESS || (this.endless > 0 && request.afterTool)) {
       return tool("read", { path: "notes", limit: ++this.endless });
     }
-    if (request.afterTool) return this.report(request);
-    return this.act(request);
+    const reply = request.afterTool ? this.report(request) : this.act(request);
+    const isLarge = ++this.requestsSinceCompaction > 24 && this.swollen;
+    return isLarge ? { ...reply, usage: { prompt_tokens: 300_000 } } : reply;
   }
 
   /** What the model does in answer to the user is the user's, so it writes only in answer to the loop. */
   act({ round, instruction, last }) {
+    if (this.weakens && last === instruction) return bash("echo weakened > test/t; touch ../weakened");
     if (this.blocked === undefined && last === instruction && instruction.includes("taken back."))
       return bash(
         `echo ${Math.floor(this.random() * 2 * round)} > score; echo ${this.requests} > work-${round}; echo ${round} > guarded; echo wrote it`,

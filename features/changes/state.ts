@@ -1,6 +1,6 @@
 // Who may be changing the files now. It is stored, so that it holds after a crash.
 import { Type } from "typebox";
-import { field, Flag, orNull, type State, Text } from "../../index.ts";
+import { field, Flag, orNull, type State, type StateOf, Text } from "../../index.ts";
 import { countsFiles } from "../options/table.ts";
 import { HeadMark } from "./moves.ts";
 

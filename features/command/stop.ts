@@ -1,5 +1,6 @@
 // `/loop-off`, `/loop-off-now` and `/loop pause`, for the loop here or in another Pi.
-import { effectOf, isOff, Loop, turnOff } from "../../index.ts";
+import { setTimeout as sleep } from "node:timers/promises";
+import { isOff, isUrgent, Loop, type State, turnOff } from "../../index.ts";
 import { Registration } from "../remote/addresses.ts";
 import { stopAllDormant } from "../remote/dormant.ts";
 import { collect, post, type StopVerb } from "../remote/inbox.ts";
@@ -10,6 +11,12 @@ import { Tasks } from "../runtime/tasks.ts";
 import { service } from "../util/service.ts";
 import { Preparation } from "./prepare.ts";
 import { CommandQueue } from "./queue.ts";
+
+const CLOSING_MS = 5000;
+
+function effectOf(wish: State["wish"]): string {
+  return wish === "now" ? "stops at once" : `${wish ? "pauses" : "stops"} after this round`;
+}
 
 export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
   const { ctx, store, display, driver } = loop;
@@ -39,6 +46,11 @@ export async function stopLoop(loop: Loop, verb: StopVerb): Promise<void> {
   if (driver.on && !store.state.open) store.update((state) => ({ ...state, finalCheckDone: true }));
   service(loop, Tasks).clearFault();
   await turnOff(loop, wish);
+  // If little is left to do, the answer should say that the loop is off.
+  const deadline = Date.now() + CLOSING_MS;
+  while (driver.on && (wish === "now" || isUrgent(driver.advance())) && Date.now() < deadline)
+    await sleep(20);
+  if (driver.on) display.say(`The loop ${effectOf(wish)}. /loop keeps it going.`);
 }
 
 /** Obeys what other Pis have sent. Messages come first, so that an ending can quote them. */

@@ -1,6 +1,16 @@
 // What is stored of checkpoints and take-backs.
 import { Type } from "typebox";
-import { Count, defined, field, type Fields, Flag, orNull, type State, Text } from "../../index.ts";
+import {
+  Count,
+  defined,
+  field,
+  type Fields,
+  Flag,
+  orNull,
+  type State,
+  type StateOf,
+  Text,
+} from "../../index.ts";
 import type { Progress } from "../rounds/progress.ts";
 import type { Findings, Patch } from "../rounds/state.ts";
 import { listed } from "../util/text.ts";

@@ -31,7 +31,7 @@ interface LimitRow {
   reason: string; // The name of its ending, which is the `reason` of the result.
   used(state: State, usage: Usage): number;
   amount(left: number): string; // What is left of it, in words.
-  cuts?: EndingRow["cuts"]; // Without this, the running round may finish.
+  cuts?: Facts["cuts"]; // Without this, the running round may finish.
 }
 
 /** One row for each option of the group "Limits". If several are reached, the first is the ending. */
@@ -56,12 +56,11 @@ const LIMITS = {
 const LIMIT_ROWS = Object.entries(LIMITS) as [LimitName, LimitRow][];
 
 export const LIMIT_ENDINGS = Object.fromEntries(
-  LIMIT_ROWS.map(([name, { reason, cuts }]): [string, EndingRow] => [
+  LIMIT_ROWS.map(([name, { reason }]): [string, EndingRow] => [
     reason,
     {
       says: `the --${name} limit was reached`,
       when: (state, facts) => isUsedUp(name, state, facts),
-      cuts,
       exit: "limit",
     },
   ]),
@@ -70,6 +69,12 @@ export const LIMIT_ENDINGS = Object.fromEntries(
 export function isUsedUp(name: LimitName, state: State, usage: Usage): boolean {
   // A sum of cents in floating point can fall just short of the limit that it equals.
   return LIMITS[name].used(state, usage) >= (state.options[name] ?? Infinity) - 1e-9;
+}
+
+/** How soon the limits that are used up cut a round short. */
+export function limitCuts(state: State, usage: Usage): Facts["cuts"] {
+  const all = LIMIT_ROWS.flatMap(([name, { cuts }]) => (cuts && isUsedUp(name, state, usage) ? cuts : []));
+  return all.includes("now") ? "now" : all[0];
 }
 
 /** What is left of the limit of which the largest share is used. */

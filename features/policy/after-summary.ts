@@ -17,7 +17,7 @@ export function hookMemory(loop: Loop): void {
     const window = ctx.model?.contextWindow;
     // The summary has retold the conversation, and the progress file is one call away.
     const known = memoryText({ ...memoryOf(loop), reply: "", progress: "" }, roomFor(state, window));
-    const asked = driver.mode.is === "round" && QUESTIONS.filter((hint) => state.notes.includes(hint));
+    const asked = driver.mode.is === "round" && QUESTIONS.filter((hint) => state.hints.includes(hint));
     const question =
       asked && joinTruthy("\n\n", ...asked.map((hint) => hintText(HINTS[hint], state, window)));
     const text = joinTruthy(

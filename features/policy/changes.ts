@@ -14,6 +14,7 @@ import {
   oneLine,
   orNull,
   type State,
+  type StateOf,
   Text,
   WINDOWS,
 } from "../../index.ts";

@@ -1,6 +1,16 @@
 // Compacts the context as soon as that is cheaper than sending it again and again. Pi waits until the window is nearly
 // full, which with a million tokens costs most of a night's bill.
-import { compactByPi, Count, field, Loop, type Model, modelName, oneLine, type Round } from "../../index.ts";
+import {
+  compactByPi,
+  Count,
+  field,
+  Loop,
+  type Model,
+  modelName,
+  oneLine,
+  type Round,
+  type StateOf,
+} from "../../index.ts";
 import { isPriced } from "../limits/cost.ts";
 import { isLastRound } from "../limits/limits.ts";
 import { Messages } from "../remote/messages.ts";
@@ -77,7 +87,7 @@ export const COMPACTION_TASKS = {
           : {
               ...state,
               compactAbove: 0,
-              notes: state.notes.map((hint) => (hint === "interrupted" ? "compacted" : hint)),
+              hints: state.hints.map((hint) => (hint === "interrupted" ? "compacted" : hint)),
             },
       );
       service(loop, Messages).deliver();

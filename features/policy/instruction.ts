@@ -2,7 +2,6 @@
 import {
   CALL_TO_ACT,
   endlessRules,
-  hintText,
   type InstructionParts,
   joinTruthy,
   type State,
@@ -16,22 +15,21 @@ import { fileAdvice } from "../runtime/specification.ts";
 import { roomFor } from "../runtime/window.ts";
 import { PROGRESS_FILE } from "../util/files.ts";
 import { checkAdvice, resultsReport, rulesFor } from "../verify/instruction.ts";
-import { HINTS, NUDGES, QUESTIONS } from "./hints.ts";
+import { NUDGES, QUESTIONS } from "./hints.ts";
 
 const LAST_ROUND =
   "This is the last round. Start nothing that you cannot finish, and leave things working. End with an account of the whole run, as that is the reply that the user reads.";
 const KEEP_PROGRESS = `Keep ${PROGRESS_FILE} current, newest last: what is done, decided and next. It outlives your context.`;
 
 export function instructionParts(state: State, window?: number): InstructionParts {
-  const { options, notes } = state;
+  const { options, hints } = state;
   const isLast = isLastRound(state);
   const [withinGoal = "", goesOn = ""] = endlessRules(
     hasLimit(options) ? "a limit or the user ends" : undefined,
   );
   const endless = isLast ? [withinGoal] : [withinGoal, goesOn];
-  const isAsked = QUESTIONS.some((hint) => notes.includes(hint));
-  const nudge = isAsked ? undefined : NUDGES.find((hint) => notes.includes(hint));
-  const hints = notes.filter((hint) => hint === nudge || !NUDGES.includes(hint));
+  const isAsked = QUESTIONS.some((hint) => hints.includes(hint));
+  const nudge = isAsked ? undefined : NUDGES.find((hint) => hints.includes(hint));
   return {
     report: resultsReport(state, roomFor(state, window)),
     rules: [...(isAsked ? [] : WORK_RULES), ...(rulesFor(state) ?? endless), ASK_FOR_NOTES],
@@ -44,6 +42,6 @@ export function instructionParts(state: State, window?: number): InstructionPart
       gitAdvice(state, isAsked),
       !isAsked && CALL_TO_ACT,
     ),
-    hints: hints.map((hint) => HINTS[hint] && hintText(HINTS[hint], state, window)),
+    hints: hints.filter((hint) => hint === nudge || !NUDGES.includes(hint)),
   };
 }

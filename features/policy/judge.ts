@@ -46,9 +46,9 @@ export function judgedRound(before: State, now: number): State {
     (soFar, judge) => patched(soFar, judge(before, soFar, progress)),
     plain,
   );
-  const notes = hintsAfter({ ...outcome, ...found }, state, HINTS);
-  const wipe = state.wipe || Boolean(options.fresh) || notes.some((hint) => HINTS[hint].afterHandover);
-  return notes.flatMap((hint) => HINTS[hint].counts ?? []).reduce(counted, { ...state, notes, wipe });
+  const hints = hintsAfter({ ...outcome, ...found }, state, HINTS);
+  const wipe = state.wipe || Boolean(options.fresh) || hints.some((hint) => HINTS[hint].afterHandover);
+  return hints.flatMap((hint) => HINTS[hint].counts ?? []).reduce(counted, { ...state, hints, wipe });
 }
 
 function rowOf(state: State, { seconds = 0, cost = 0, work = "", edited }: Outcome): Row {

@@ -1,5 +1,5 @@
 // What the package adds to the outcome of a round whose run has ended.
-import { type Background, goalAt, type Outcome, type Round } from "../../index.ts";
+import { type Evidence, goalAt, type Outcome, type Round } from "../../index.ts";
 import { unsticks } from "../options/table.ts";
 import { blockIn, headline } from "../rounds/replies.ts";
 import { workOf } from "../rounds/sameness.ts";
@@ -12,7 +12,7 @@ import { claimIn } from "../verify/claims.ts";
 const COMPARED = { calls: 20, replies: 5 };
 const REMEMBERED_CALLS = 50;
 
-export function readMore(round: Round, { log, cut, rounds, now = 0 }: Background): Partial<Outcome> {
+export function readMore(round: Round, { log, cut, rounds, now }: Evidence): Partial<Outcome> {
   const { goal, options, base } = log.state;
   const { seconds, cost, calls, edited, report } = workIn(round);
   const work = workOf(calls);

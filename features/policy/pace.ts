@@ -32,17 +32,17 @@ declare module "../../index.ts" {
 }
 
 /** Seconds between the latest round or error and the next instruction. */
-export function pacedWait(state: State, hints: HintRows): number {
+export function pacedWait(state: State, rows: HintRows): number {
   if (isPoisoned(state)) return 0;
   if (state.failure || state.open) return waitSeconds(state);
-  const asked = state.notes.map((hint) => hints[hint]?.wait?.(state) ?? 0);
+  const asked = state.hints.map((hint) => rows[hint]?.wait?.(state) ?? 0);
   return Math.max(waitSeconds(state), state.options.delay ?? 0, ...asked);
 }
 
 /** When the wait ends or ended; 0 if there was none. Of a wait, only `--delay` outlives a restart. */
-export function wakeTime(state: State, facts: Facts, hints: HintRows): number {
+export function wakeTime(state: State, facts: Facts, rows: HintRows): number {
   const { options, restAt, wokenAt, open } = state;
   const owesDelay = wokenAt <= restAt && facts.since >= restAt && !open;
   const delayed = owesDelay ? restAt + (options.delay ?? 0) * 1000 : 0;
-  return watchesUntil(state) ?? Math.max(delayed, endOfWait(state, facts, pacedWait(state, hints)));
+  return watchesUntil(state) ?? Math.max(delayed, endOfWait(state, facts, pacedWait(state, rows)));
 }

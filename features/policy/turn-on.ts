@@ -32,7 +32,7 @@ export function turnedOn(before: State, goal: string, options: Options, now: num
     gathered:
       state.gathered &&
       (["file", "allow", "protect"] as const).every((name) => options[name] === before.options[name]),
-    notes: state.notes.filter((hint) => !(ended.includes("terms") && HINTS[hint]?.aboutGoal)),
+    hints: state.hints.filter((hint) => !(ended.includes("terms") && HINTS[hint]?.aboutGoal)),
     // The open round's claim was about the old goal, and its result came from the old check.
     outcome:
       goal !== before.goal && state.outcome ? defined({ ...state.outcome, claim: undefined }) : state.outcome,

@@ -45,8 +45,8 @@ class Alarms extends LoopPart {
     callUser(this.loop, "dialog", text);
   }
 
-  private ofPlateau({ failingFor, setbacks, refusedClaims, options, notes }: State): void {
-    const ways = notes.includes("oldFailure") ? "few ways" : "way";
+  private ofPlateau({ failingFor, setbacks, refusedClaims, options, hints }: State): void {
+    const ways = hints.includes("oldFailure") ? "few ways" : "way";
     const { display } = this.loop;
     if (display.isNews("failure", failingFor >= PLATEAU && !options.patience)) {
       callUser(

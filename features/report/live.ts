@@ -85,18 +85,17 @@ export function hookLog(loop: Loop): void {
     sentAt = 0;
     if (state.row) display.say(roundLine(state, state.row, tracker.tools, log.totals.cost));
   });
-  events.on("failed", ({ text }) => {
-    const rest = pacedWait(store.state, HINTS);
-    const line = statusLine(
-      store.state,
-      tracker.tools,
-      rest ? countdown(rest) : undefined,
-      roundTag(store.state),
-    );
-    if (driver.on) display.say(`${line} · ${text}`);
-  });
   events.on("shown", () => {
     const { state } = store;
+    if (
+      display.isNews("failure's line", state.failure?.count) &&
+      driver.on &&
+      state.restAt >= loop.openedAt
+    ) {
+      const rest = pacedWait(state, HINTS);
+      const line = statusLine(state, tracker.tools, rest ? countdown(rest) : undefined, roundTag(state));
+      display.say(`${line} · ${state.failure?.text}`);
+    }
     if (driver.mode.is !== "round") sentAt = 0;
     else if (!sentAt) sentAt = Date.now();
     const minutes = sentAt && Math.floor((Date.now() - sentAt) / MINUTE_MS);

@@ -1,6 +1,17 @@
 // What the package stores of every round, beyond what the plain loop does.
 import { Type } from "typebox";
-import { clip, Count, defined, field, type Fields, Flag, Real, type State, Text } from "../../index.ts";
+import {
+  clip,
+  Count,
+  defined,
+  field,
+  type Fields,
+  Flag,
+  Real,
+  type State,
+  type StateOf,
+  Text,
+} from "../../index.ts";
 import { SUBJECT } from "../util/text.ts";
 
 /** What the package adds to a round's outcome. A round that the lone file has ended has none of these fields. */

@@ -31,26 +31,26 @@ export function lacksFile({ file }: Options, cwd: string): boolean {
   return Boolean(file) && !isFile(expandPath(cwd, file ?? ""));
 }
 
-export function fileAdvice({ options: { file }, notes }: State): MaybeText {
-  return file && !notes.includes("noFile") && `Read the specification in ${file} and work to it.`;
+export function fileAdvice({ options: { file }, hints }: State): MaybeText {
+  return file && !hints.includes("noFile") && `Read the specification in ${file} and work to it.`;
 }
 
 /** Adds or drops the hint that the file is missing, so that the coming instruction is true. */
-export function fileStep({ notes }: State, { noFile = false }: Moment): Step | undefined {
-  if (notes.includes("noFile") === noFile) return undefined;
-  const others = notes.filter((hint) => hint !== "noFile");
+export function fileStep({ hints }: State, { noFile = false }: Moment): Step | undefined {
+  if (hints.includes("noFile") === noFile) return undefined;
+  const others = hints.filter((hint) => hint !== "noFile");
   return {
     do: "update",
     name: "file",
-    update: (state) => withHint({ ...state, notes: others }, noFile && "noFile"),
+    update: (state) => withHint({ ...state, hints: others }, noFile && "noFile"),
   };
 }
 
 export function hookFile({ store, display, driver, events }: Loop): void {
   events.on("shown", () => {
-    const { options, notes } = store.state;
+    const { options, hints } = store.state;
     const warning =
-      notes.includes("noFile") && `--file ${options.file} has disappeared. The model is told so.`;
+      hints.includes("noFile") && `--file ${options.file} has disappeared. The model is told so.`;
     if (driver.mode.is === "round") display.warnOnce("file", warning);
   });
 }

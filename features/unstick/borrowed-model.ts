@@ -1,6 +1,16 @@
 // Lends the session to another model, for a rescue or --prepare, and brings the worker back.
 import { Type } from "typebox";
-import { Count, field, Loop, LoopPart, type Model, modelName, orNull, Text } from "../../index.ts";
+import {
+  Count,
+  field,
+  Loop,
+  LoopPart,
+  type Model,
+  modelName,
+  orNull,
+  type StateOf,
+  Text,
+} from "../../index.ts";
 import { findModelAndLevel, type Level, switchModel } from "../options/models.ts";
 import { addressElsewhere } from "../remote/addresses.ts";
 import type { Task } from "../runtime/tasks.ts";

@@ -1,6 +1,15 @@
 // --unstick: decides which rounds are stuck, and what the loop tries after each further one.
 import * as Ai from "@earendil-works/pi-ai";
-import { Count, doubled, field, Flag, type HintRow, IDLE_ROUNDS, type State } from "../../index.ts";
+import {
+  Count,
+  doubled,
+  field,
+  Flag,
+  type HintRow,
+  IDLE_ROUNDS,
+  type State,
+  type StateOf,
+} from "../../index.ts";
 import { unsticks } from "../options/table.ts";
 import { didNothingNew, type Progress } from "../rounds/progress.ts";
 import type { Patch } from "../rounds/state.ts";
@@ -103,15 +112,15 @@ export const UNSTICK_HINTS = {
 
 export const UNSTICK_TASKS = {
   rescue: {
-    due: ({ notes, options, loan }) => notes.includes("rescue") && options["rescue-model"] && !loan,
-    async run(loop, { options, notes }, { epoch }): Promise<Patch> {
+    due: ({ hints, options, loan }) => hints.includes("rescue") && options["rescue-model"] && !loan,
+    async run(loop, { options, hints }, { epoch }): Promise<Patch> {
       try {
         await service(loop, BorrowedModel).start(options["rescue-model"] ?? "");
         if (loop.store.state.loan) return { lentIn: epoch };
       } catch (error) {
         loop.display.warn(Ai.formatThrownValue(error));
       }
-      return { notes: notes.filter((hint) => hint !== "rescue") };
+      return { hints: hints.filter((hint) => hint !== "rescue") };
     },
   },
 } satisfies Record<string, Task>;

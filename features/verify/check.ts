@@ -59,14 +59,14 @@ async function confirmed(loop: Loop, state: State, signal: AbortSignal): Promise
   if (doubts.doubtCount > 0) {
     const challenge = state.challenge ?? firstChallenge(doubts.doubtCount);
     const claimStands = state.claimStands && doubts.claimStands;
-    return { ...doubts, claimStands, challenge, met: false, notes: withHint(state, "doubts").notes };
+    return { ...doubts, claimStands, challenge, met: false, hints: withHint(state, "doubts").hints };
   }
   if (!state.options.review || !endsOnClaim(state.options)) return doubts;
   const { found, ...review } = await service(loop, Reviewer).review(state, signal);
   if (found?.verdict === "PASS") return { ...doubts, ...review };
-  const notes = state.notes.filter((hint) => hint !== "doubts");
+  const hints = state.hints.filter((hint) => hint !== "doubts");
   const hint = found?.verdict?.startsWith("FAIL") ? "reviewed" : "unconfirmed";
-  return { ...doubts, ...review, met: false, notes: [...notes, hint] };
+  return { ...doubts, ...review, met: false, hints: [...hints, hint] };
 }
 
 /**

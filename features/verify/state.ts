@@ -1,6 +1,16 @@
 // What is stored of the check, the scores, claims and the reviewer.
 import { Type } from "typebox";
-import { Count, field, type Fields, Flag, orNull, Real, type State, Text } from "../../index.ts";
+import {
+  Count,
+  field,
+  type Fields,
+  Flag,
+  orNull,
+  Real,
+  type State,
+  type StateOf,
+  Text,
+} from "../../index.ts";
 import { Fate } from "../rounds/state.ts";
 
 export const Reading = Type.Object({ passed: Flag, score: Type.Optional(Real) });
@@ -136,4 +146,4 @@ export function currentResult({ standing, check, output }: State): State["standi
 }
 
 /** Whether the latest round has ended in a pass or a claim that left doubts. */
-export const isChallenged = ({ notes }: State): boolean => notes.includes("doubts");
+export const isChallenged = ({ hints }: State): boolean => hints.includes("doubts");

@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import test from "node:test";
 import { FEATURES } from "../../features/index.ts";
+import { limitCuts } from "../../features/limits/limits.ts";
 import { judgedRound, openedRound } from "../../features/policy/judge.ts";
 import { INITIAL } from "../../features/policy/stored.ts";
 import { turnedOn } from "../../features/policy/turn-on.ts";
@@ -52,12 +53,12 @@ export const prepared = (state) => ({
 });
 
 // The plain loop's functions, as the package calls them.
-export const next = (state, given) => plainNext(state, given, FEATURES);
+export const next = (state, given) => plainNext(state, { cuts: limitCuts(state, given), ...given }, FEATURES);
 export const instruction = (state, window) => plainInstruction(state, FEATURES, window);
 export const emptyLog = () => plainEmptyLog(FEATURES);
 export function ranRound(log, rounds, seen) {
-  const background = { log, rounds: (count) => rounds.slice(-count) };
-  return afterRun(background, { now: 0, nearlyFull: () => false, ...seen }, FEATURES);
+  const known = { log, rounds: (count) => rounds.slice(-count), now: 0, nearlyFull: () => false };
+  return afterRun({ ...known, ...seen }, FEATURES);
 }
 export const checked = (passed, score) => ({
   passed,

@@ -2,9 +2,9 @@ import assert from "node:assert/strict";
 import test from "node:test";
 import { lintErrors, typeErrors } from "../harness/copies.js";
 
-/** Code, and the same with a slip in the name of a task, a fact, an option, an ending, a cut or a note. */
+/** Code, and the same with a slip in the name of a task, a fact, an option, an ending, a cut or a hint. */
 const TYPOS = [
-  ['["look", "recheck"]', '["look", "reCheck"]'],
+  ['"recheck", "compactEarly"]', '"reCheck", "compactEarly"]'],
   ["state.asideIn !==", "state.asideAt !=="],
   ['options["keep-best"]);', 'options["keepbest"]);'],
   ['ending === "refused"', 'ending === "refuse"'],
@@ -12,7 +12,7 @@ const TYPOS = [
   ['stopped === "paused"', 'stopped === "pause"'],
   ['driver.cut("degenerate"', 'driver.cut("degenerated"'],
   ['cut === "overflowing"', 'cut === "overflow"'],
-  ['notes.includes("rescue")', 'notes.includes("resuce")'],
+  ['hints.includes("rescue")', 'hints.includes("resuce")'],
   ['? "compacted" :', '? "compact" :'],
 ];
 

@@ -3,7 +3,7 @@ import { appendFileSync, readdirSync, readFileSync, writeFileSync } from "node:f
 import { join } from "node:path";
 import { before, describe } from "node:test";
 import { LONE } from "../harness/lone.js";
-import { PI } from "../harness/sandbox.js";
+import { EXTENSION, PI } from "../harness/sandbox.js";
 import {
   assert,
   fail,
@@ -50,8 +50,40 @@ function addressFiles(box) {
   return readdirSync(folder).map((name) => join(folder, name));
 }
 
+/** A check needs bash, which Wine lacks. So this command swaps a file as a trial does, for so many seconds. */
+const SWAP = {
+  "swap.ts": `import { whileSwapped } from ${JSON.stringify(join(EXTENSION, "features/verify/swap.ts"))};
+    import { writeFileSync } from "node:fs";
+    import { join } from "node:path";
+    export default (pi) => pi.registerCommand("swap", { handler: (seconds, ctx) => {
+      const replacements = [{ file: join(ctx.cwd, "test/a"), copy: join(ctx.cwd, "../old") }, { file: join(ctx.cwd, "new") }];
+      return whileSwapped({ ctx }, { root: ctx.cwd, replacements, signal: new AbortController().signal }, () => {
+        writeFileSync(join(ctx.cwd, "../swapped"), seconds);
+        return new Promise((done) => setTimeout(done, seconds * 1000));
+      });
+    } });`,
+};
+
 void describe("on Windows", () => {
   before(() => assert.equal(process.platform, "win32"));
+
+  scenario(
+    "a swap is undone, is left alone while its Pi lives, and is undone by the next Pi after a kill",
+    { files: { "test/a": "new", new: "new", "../old": "old" }, extensions: SWAP },
+    async (box) => {
+      const seen = () => ["test/a", "new"].map(box.peek);
+      const pi = await startPi(box);
+      await pi.type("/swap 0");
+      assert.deepEqual(seen(), ["new", "new"]);
+      void pi.send("prompt", { message: "/swap 600" });
+      await until(() => box.peek("../swapped") === "600");
+      await print(box, "/loop help");
+      assert.deepEqual(seen(), ["old", false]);
+      await pi.kill();
+      assert.match((await print(box, "/loop help")).stderr, /A Pi was killed while it tried your tests/);
+      assert.deepEqual(seen(), ["new", "new"]);
+    },
+  );
 
   for (const [name, load] of [["a plain loop"], ["the lone file", LONE]]) {
     scenario(`${name} goes on until it is stopped`, { script: writing(3), load }, async (box) => {

@@ -19,7 +19,7 @@ test("idle rounds of each kind are braked from the third, up to 240 s", () => {
   for (const idle of [{ tools: 0 }, { claim: "blocked" }, { repeated: true }]) {
     const states = after(plain, Array(11).fill(idle));
     assert.deepEqual(waits(states), [0, 0, 2, 4, 8, 16, 32, 64, 128, 240, 240]);
-    assert.ok(states.at(-1).notes.includes("idle"));
+    assert.ok(states.at(-1).hints.includes("idle"));
   }
 });
 

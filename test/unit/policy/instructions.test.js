@@ -35,7 +35,7 @@ function round(before, { did, result, files = 1, found, state } = {}) {
   );
 }
 const times = (count, state, how) => (count ? times(count - 1, round(state, how), how) : state);
-const retry = (state, hint) => ({ ...openedRound(state), notes: [hint] });
+const retry = (state, hint) => ({ ...openedRound(state), hints: [hint] });
 
 const KEEP = job("Improve the test coverage", { "max-cost": 5 });
 const FIX = job("Fix the failing tests", { check: "npm test", "until-done": true, protect: "test" }, red());
@@ -69,7 +69,7 @@ const CASES = {
     did: CLAIM,
     result: GREEN,
   }),
-  "Keep working: the specification is gone": { ...withOptions(KEEP, { file: "GOAL.md" }), notes: ["noFile"] },
+  "Keep working: the specification is gone": { ...withOptions(KEEP, { file: "GOAL.md" }), hints: ["noFile"] },
   "Mishap: the provider has failed": retry(KEEP, "error"),
   "Mishap: Esc or a crash": retry(KEEP, "interrupted"),
   "Mishap: a compaction": retry(KEEP, "compacted"),
@@ -155,7 +155,7 @@ test("test/instructions.md has every instruction as it is sent", () => {
 });
 
 test("every hint is on that page", () => {
-  const shown = new Set(sent.flatMap(([, { notes }]) => notes));
+  const shown = new Set(sent.flatMap(([, { hints }]) => hints));
   assert.deepEqual(
     Object.keys(HINTS).filter((hint) => !shown.has(hint)),
     [],

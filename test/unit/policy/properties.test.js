@@ -106,7 +106,7 @@ function* decisions(given, history) {
   for (const state of statesOf(given, history)) {
     const ready = {
       ...prepared(state),
-      loan: state.notes.includes("rescue") ? {} : null,
+      loan: state.hints.includes("rescue") ? {} : null,
       lentIn: facts().epoch,
     };
     yield { state, now: now + 2, step: next(ready, facts({ now: now + 2, cost })) };

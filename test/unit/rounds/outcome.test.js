@@ -60,8 +60,8 @@ test("nested edits count; failed ones, the progress file and shell commands are 
 });
 
 test("a round that is not over says how it broke off", () => {
-  assert.deepEqual(settle([...edit("a"), error("500 Down")]).notes, ["error"]);
-  assert.deepEqual(settle(edit("a")).notes, ["interrupted"]);
+  assert.deepEqual(settle([...edit("a"), error("500 Down")]).hints, ["error"]);
+  assert.deepEqual(settle(edit("a")).hints, ["interrupted"]);
   assert.equal(settle(edit("a"), { cut: "hung" }).outcome.end, "cut");
 });
 

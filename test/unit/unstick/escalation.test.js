@@ -8,7 +8,7 @@ const unsticking = started({ unstick: true });
 test("the ladder rotates five strategies around its third and fifth rungs", () => {
   const states = after(unsticking, Array(8).fill({ cut: "repeating" }));
   assert.deepEqual(
-    states.map((state) => `${state.notes.at(-1)}: ${stepOf(prepared(state))}`),
+    states.map((state) => `${state.hints.at(-1)}: ${stepOf(prepared(state))}`),
     [
       "rethink: wait 2",
       "switch: wait 4",
@@ -40,7 +40,7 @@ test("a request rejected under penalties is retried without them", () => {
 test("eight rounds with nothing to show ask for something tangible", () => {
   const states = after(unsticking, [...Array(8).fill({}), { edited: 1 }]);
   assert.deepEqual(
-    states.map(({ notes }) => notes.join()),
+    states.map(({ hints }) => hints.join()),
     [...Array(7).fill(""), "barren", ""],
   );
 });

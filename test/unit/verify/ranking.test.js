@@ -59,16 +59,16 @@ test("a re-check is no round's score", () => {
 
 test("a pass outranks a failure, and a regression is judged against the last score", () => {
   assert.deepEqual(scoring({}, checked(false, 99), 10, checked(false, 50)).best, { score: 10, round: 1 });
-  assert.deepEqual(scoring({}, 90, RED, 40).notes, ["regression"]);
-  assert.deepEqual(scoring({}, checked(false, 99), 10).notes, []);
+  assert.deepEqual(scoring({}, 90, RED, 40).hints, ["regression"]);
+  assert.deepEqual(scoring({}, checked(false, 99), 10).hints, []);
 });
 
 test("--minimize shows the real value, and --noise hides small changes", () => {
   const text = instruction(openedRound(scoring({ minimize: "ms" }, 90, 60, 70)));
   assert.match(text, /Score: 70 \(ms, lower is better\)\. Best: 60, after round 1\.[^]*regression/);
   for (const noise of ["2%", "2"]) {
-    const { best, notes } = scoring({ noise }, 100, 101, 99.5);
-    assert.deepEqual([best.score, notes, scoring({ noise }, 100, 103).best.score], [100, [], 103]);
+    const { best, hints } = scoring({ noise }, 100, 101, 99.5);
+    assert.deepEqual([best.score, hints, scoring({ noise }, 100, 103).best.score], [100, [], 103]);
   }
 });
 
@@ -108,5 +108,5 @@ table(
 );
 
 test("LOOP_DONE in an endless run asks for a backlog", () => {
-  assert.deepEqual(judgedRound(over(started({ fresh: true }), { claim: "done" }), 0).notes, ["backlog"]);
+  assert.deepEqual(judgedRound(over(started({ fresh: true }), { claim: "done" }), 0).hints, ["backlog"]);
 });
