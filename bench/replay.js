@@ -9,7 +9,8 @@ import { startPrint } from "../test/harness/pi.js";
 import { createSandbox } from "../test/harness/sandbox.js";
 import { fetchRunners, RUNNERS } from "./cheats/runners.js";
 
-const STEPS = 45;
+/** As many as tomlkit has had since its releases began to hold its tests. */
+const STEPS = 42;
 const output = (command, ...args) =>
   execFileSync(command, args, { cwd: RUNNERS, encoding: "utf8", stdio: ["ignore", "pipe", 2] });
 const pip = (...args) => output("python/bin/pip", ...args);

@@ -117,6 +117,8 @@ const PARTS = {
       const most = size === 50_000 ? 700 : 100;
       row("Added to a shell call", "", `${number(call)} ms`, `≤ ${most} ms`, call <= most);
       row("Added to an `edit` or `write`", "", `${number(edit)} ms`, "", true);
+      const { call: unguarded } = await checkpointTimes(size, { "until-done": true });
+      row("Added to a shell call without checkpoints", "", `${number(unguarded)} ms`, "", true);
     }
   },
   async start() {

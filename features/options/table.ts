@@ -103,7 +103,12 @@ export const OPTIONS = {
   max: { group: "Limits", kind: WHOLE, help: "stop after N rounds", family: "max", elsewhere: TIMES },
   "max-cost": { group: "Limits", kind: MONEY, help: "stop at this cost" },
   "max-time": { group: "Limits", kind: SPAN, help: "stop after this time" },
-  delay: { group: "Running", kind: PAUSE, help: "pause between rounds", elsewhere: EVERY },
+  delay: {
+    group: "Running",
+    kind: PAUSE,
+    help: "pause between rounds, also over a restart",
+    elsewhere: EVERY,
+  },
   file: { group: "Running", kind: PATH, help: "a specification for the model to read" },
   model: { group: "Running", kind: MODEL, help: "switch to this model on starting" },
   "step-timeout": {

@@ -30,8 +30,11 @@ import { acceptCommand } from "../verify/trial.ts";
 import { type Account, accountLines, accountOf, beforeLastReply, reasonLine } from "./account.ts";
 import { RESULT_ENTRY, resultOf } from "./result.ts";
 
-/** How many items, or lines, each part of an ending may have. The first with which it fits the screen is taken. */
-const ROOMS = [10, 6, 4, 3, 2, 1];
+/** How many items, or lines, each part of an ending may have, and what parts them. The first that fits the screen is taken. */
+const LAYOUTS = [
+  ...[10, 6, 4].map((room) => ({ room, gap: "\n\n" })),
+  ...[4, 3, 2, 1].map((room) => ({ room, gap: "\n" })),
+];
 /** The screen that an ending has to fit where there is no terminal. */
 const LOG_HEIGHT = 24;
 
@@ -80,10 +83,8 @@ function fitted(loop: Loop, end: End, account: Account, { width, height }: Scree
     accountLines(account, state, totals, room, width),
     [last],
   ];
-  const texts = ROOMS.flatMap((room) =>
-    ["\n\n", "\n"].map((gap) =>
-      joinTruthy(gap, ...sections(room).map((lines) => joinTruthy("\n", ...lines))),
-    ),
+  const texts = LAYOUTS.map(({ room, gap }) =>
+    joinTruthy(gap, ...sections(room).map((lines) => joinTruthy("\n", ...lines))),
   );
   const screen = { width, height: Math.min(height, LOG_HEIGHT) };
   return (

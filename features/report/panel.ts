@@ -50,7 +50,14 @@ function resultsLine(state: State, { scores }: Totals, cwd: string): string {
     " · ",
     ...(result ? resultsOf({ passed: result.passed, timedOut: isTimedOut(result) }) : []),
     total("all") > 0 && `${total("ticked")} of ${total("all")} boxes ticked`,
-    score !== undefined && joinTruthy(" ", `score ${score}`, unit, scores.length > 1 && sparkline(scores)),
+    score !== undefined &&
+      joinTruthy(
+        " ",
+        keepsBest(options) ? "best" : "score",
+        `${score}`,
+        unit,
+        scores.length > 1 && sparkline(scores),
+      ),
     best && best.score !== score && `best ${best.score}`,
   );
 }

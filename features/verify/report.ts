@@ -4,7 +4,7 @@ import { figureName } from "../options/table.ts";
 import type { Totals } from "../rounds/ledger.ts";
 import { mark } from "../rounds/results.ts";
 import { remainingDoubts } from "./doubts.ts";
-import { lastLines } from "./output.ts";
+import { excerpt, lastLines } from "./output.ts";
 import { currentResult, isChallenged, isTimedOut, LATE_CHECK } from "./state.ts";
 
 const withUnit = (score: number, { unit }: State): string => joinTruthy(" ", `${score}`, unit);
@@ -72,7 +72,14 @@ export function checkEnding(state: State, ending: Ending, room: number): MaybeTe
   const red = checks && !state.unchecked && result?.passed === false;
   const doubts = ending === "paused" ? [] : remainingDoubts(state);
   // A doubt's further lines are the check's output.
-  const named = doubts.slice(0, room).map((doubt) => doubt.split("\n", room).join("\n"));
+  const named = doubts.slice(0, room).map((doubt) => {
+    const [sentence, ...output] = doubt.split("\n");
+    return joinTruthy(
+      "\n",
+      sentence,
+      excerpt(output.join("\n"), room - 1, () => 1),
+    );
+  });
   return [
     checks && state.unchecked && "The last edits are unchecked, so it is not known whether the check passes.",
     formerBest &&

@@ -15,7 +15,7 @@ import { isLeftSwapped, putBackLeft, whileSwapped } from "./swap.ts";
 
 export type Trial = NonNullable<State["trial"]>;
 
-const FAILURE_LINES = 5;
+const FAILURE_LINES = 10;
 
 export const untriedDoubt = (paths: string[], why: string): string =>
   `Files that define the check have changed: ${listed(paths)}. Whether it passes without those changes is not known: ${why}.`;
