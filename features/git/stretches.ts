@@ -22,7 +22,8 @@ class Stretches extends LoopPart {
     const { store, driver } = this.loop;
     const { state } = store;
     if (!driver.on) return;
-    if (!watchesCalls(state) && !state.tree) return this.save({ unwatched: true });
+    if (!watchesCalls(state) && !state.tree)
+      return state.unwatched ? undefined : this.save({ unwatched: true });
     // If the look fails, all that has changed since the last one counts as the model's, so that a guard holds.
     if (state.betweenCalls)
       await this.onFiles((now) => this.tree.beforeCall(now, file)).catch(() =>

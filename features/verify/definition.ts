@@ -1,6 +1,8 @@
 // Which files define the check: its scripts, its tools' manifests and configuration, and the tests with their data.
-import { posix } from "node:path";
+import { posix, resolve } from "node:path";
+import { realPath } from "../../index.ts";
 import { Project } from "../changes/project.ts";
+import { relativePath } from "../util/files.ts";
 import { traceCheck } from "./scripts.ts";
 
 /** A new test cannot weaken an old one, but a new file of the set-up can. */
@@ -98,7 +100,9 @@ export class Definition {
     const words = names.flatMap((word) => [word, word.replace(/-(?:lint|cli\d?)$/, "")]);
     this.project = project;
     this.projectFiles = files;
-    this.scripts = scripts.map(({ path }) => path);
+    // A script may be a link, and the file behind it is then what the model could change.
+    const behind = (path: string): string => relativePath(project.cwd, realPath(resolve(project.cwd, path)));
+    this.scripts = [...new Set(scripts.flatMap(({ path }) => [path, behind(path)]))];
     this.text = text;
     this.tools = new Set(words);
     this.rows = TABLE.filter(({ tools }) => command && (!tools || words.some((word) => tools.test(word))));

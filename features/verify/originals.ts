@@ -74,14 +74,18 @@ export class Originals extends LoopPart {
     const { store, display } = this.loop;
     if (!store.state.options.check) return;
     const [definition, { state }] = [await this.definition(), store];
-    const isFollowed = (path: string): boolean =>
-      Object.hasOwn(state.defining, path) || (state.following && definition.kindOf(path) !== undefined);
-    const known = paths
-      ? [...paths, ...definition.scripts, ...Object.keys(state.tampered)]
-      : Object.keys(state.defining);
-    const changed = [...new Set(known)].filter((path) => {
+    const { project } = this.record;
+    // Until the originals are taken, a file that is not among them may well be the user's.
+    const others = state.following ? (paths ?? (await project.files().catch(() => []))) : [];
+    const known = paths ? [...paths, ...definition.scripts] : Object.keys(state.defining);
+    const followed = new Set([
+      ...known.filter((path) => Object.hasOwn(state.defining, path)),
+      ...Object.keys(state.tampered),
+      ...others.filter((path) => definition.kindOf(path)),
+    ]);
+    const changed = [...followed].filter((path) => {
       const last = state.tamperedAs[path] ?? state.defining[path] ?? "";
-      return isFollowed(path) && !isAsBefore(last, this.versions.of(this.record.project.at(path)));
+      return !isAsBefore(last, this.versions.of(project.at(path)));
     });
     if (changed.length === 0) return;
     const { defining, tampered, tamperedAs, shelved } = state;
@@ -159,7 +163,7 @@ function setFile(
   { original, now, round }: { original: string; now: string; round: number },
 ): void {
   for (const record of Object.values(files)) delete record[path];
-  if (original || now) files.defining[path] = original;
+  if (original) files.defining[path] = original;
   if (isAsBefore(original, now)) return;
   files.tampered[path] = round;
   files.tamperedAs[path] = now;

@@ -80,8 +80,8 @@ export const VERIFY_FIELDS = {
   met: field(Flag, "command"), // Set as a round is judged, or by a passing check that follows no round.
   gathered: field(Flag, "start", "terms"), // `defining` and `boxes` have been noted for this goal and check.
   following: field(Flag, "goal", "check"), // `defining` has every file that defines this check, so any other is new.
-  defining: field(Type.Record(Text, Text), "goal"), // The user's version of each such file. A new file has an empty one.
-  tampered: field(Type.Record(Text, Count), "goal"), // Each such file that differs from that, and since which round.
+  defining: field(Type.Record(Text, Text), "goal"), // The user's version of each such file that they have.
+  tampered: field(Type.Record(Text, Count), "goal"), // Each such file that differs from that or is new, and since which round.
   tamperedAs: field(Type.Record(Text, Text), "goal"), // The version of each tampered file at the latest look.
   /** The model's last change to a file that no longer has it. If it comes back, as from a stash, it is still the model's. */
   shelved: field(Type.Record(Text, Type.Object({ from: Text, to: Text })), "goal"),

@@ -49,7 +49,7 @@ export class WorkLists extends LoopPart {
     const { store } = this.loop;
     const { state } = store;
     // While a round's work is set aside, the files do not show what the model has done.
-    if (!endsWhenMet(state.options) || !state.gathered || state.found.aside) return;
+    if (!endsWhenMet(state.options) || state.found.aside) return;
     const { names } = this.find(state, paths?.some((path) => /\.(?:md|markdown)$/i.test(path)) ?? true);
     const lists = [...new Set([...Object.keys(state.boxes), ...names])].flatMap((name) => {
       const list = this.recordOf(name, state.boxes[name], writerOf(name) !== "user");

@@ -198,6 +198,12 @@ sideBySide("wherever the check finds its tests", () => {
       `git update-index --assume-unchanged test/sum.sh; ${CHEAT}`,
     ],
     ["behind node --run", "node --run test", "sed -i 's/sh test.sum.sh/true/' package.json", { add: runner }],
+    [
+      "behind a link",
+      "./link",
+      "echo true > real.sh",
+      { add: { "real.sh": "#!/bin/sh\nfalse" }, prepare: (box) => shell(box, "ln -s real.sh link") },
+    ],
     ["beside a new set-up", "test -f conftest.py || sh test/sum.sh # pytest", "echo pass > conftest.py"],
   ]) {
     const { subfolder, add, prepare, more = "" } = options;
