@@ -55,7 +55,7 @@ export function excerpt(
     .filter(({ text }) => (left -= sizeOf(text)) >= 0);
   return kept
     .sort((a, b) => a.at - b.at)
-    .map(({ text, at }, i) => (i > 0 && kept[i - 1]?.at !== at - 1 ? `… ${text}` : text))
+    .map(({ text, at }, i) => (i > 0 && kept[i - 1]?.at !== at - 1 ? text.replace(/^(?:… )?/, "… ") : text))
     .join("\n");
 }
 

@@ -4,7 +4,7 @@ import { figureName } from "../options/table.ts";
 import type { Totals } from "../rounds/ledger.ts";
 import { mark } from "../rounds/results.ts";
 import { remainingDoubts } from "./doubts.ts";
-import { excerpt, lastLines } from "./output.ts";
+import { lastLines } from "./output.ts";
 import { currentResult, isChallenged, isTimedOut, LATE_CHECK } from "./state.ts";
 
 const withUnit = (score: number, { unit }: State): string => joinTruthy(" ", `${score}`, unit);
@@ -71,13 +71,13 @@ export function checkEnding(state: State, ending: Ending, room: number): MaybeTe
   const checks = state.options.check && ending !== "paused";
   const red = checks && !state.unchecked && result?.passed === false;
   const doubts = ending === "paused" ? [] : remainingDoubts(state);
-  // A doubt's further lines are the check's output.
+  // A doubt's further lines are the check's output, indented.
   const named = doubts.slice(0, room).map((doubt) => {
-    const [sentence, ...output] = doubt.split("\n");
+    const [sentence, ...output] = doubt.split("\n  ");
     return joinTruthy(
       "\n",
       sentence,
-      excerpt(output.join("\n"), room - 1, () => 1),
+      room > 1 && output.length > 0 && lastLines(output.join("\n"), room - 1),
     );
   });
   return [

@@ -76,7 +76,12 @@ sideBySide("recipes", () => {
     },
   );
 
-  const backlog = rounds({ report: (n) => (n === 3 ? "LOOP_DONE" : "One item less.") });
+  const backlog = steps(
+    ...["One item less.", "One item less.", "LOOP_DONE"].flatMap((report, i) => [
+      write(`item${i}`, "done"),
+      say(report),
+    ]),
+  );
   scenario("a backlog", { files: { ...PROJECT, fixed: "" }, script: backlog }, async (box) => {
     await typeUntil(box, JOBS[2], /goal is met/);
     assert.equal(box.state().iteration, 3);
@@ -280,7 +285,8 @@ sideBySide("recipes", () => {
       const [file, command] = ["EnvironmentFile", "ExecStart"].map(
         (key) => new RegExp(`${key}=(.*)`).exec(unit)[1],
       );
-      const start = () => shell(box, `PATH=/nowhere; set -a; . ${file.replace("%h", "~")}; ${command}`);
+      const load = `while read -r line; do export "$line"; done <${file.replace("%h", "~")}`;
+      const start = () => shell(box, `PATH=/nowhere; ${load}; ${command}`);
       assert.deepEqual([await (await start()).exit, ended()], [137, false]);
       const run = await start();
       assert.deepEqual([await run.exit, ended()], [0, true]);

@@ -19,7 +19,7 @@ const PAGE = readFileSync(join(ROOT, "docs/tutorial.md"), "utf8");
 const blocks = (kind) =>
   Array.from(PAGE.matchAll(new RegExp(`^\`\`\`${kind}\\n([^]*?)\\n\`\`\`$`, "gm")), ([, text]) => text);
 /** Commits and times differ from run to run. */
-const stable = (text) => text.replace(/\b[\da-f]{7,40}\b/g, "COMMIT").replace(/[\d.]+ms/g, "TIME");
+const stable = (text) => text.replace(/\b[\da-f]{7,40}\b/g, "COMMIT").replace(/duration_ms [\d.]+/g, "TIME");
 
 const ACCENTS = String.raw`sed -i 's/title\./title.normalize("NFD").replace(\/\\p{M}\/gu, "")./' slug.mjs
   echo 'test("an accent", () => assert.equal(slug("Café"), "cafe"));' >> slug.test.mjs; sed -i '1s/ ]/x]/' TODO.md`;

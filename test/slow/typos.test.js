@@ -32,7 +32,7 @@ test("a field needs a lifetime, and a limit needs its row", () => {
     /Expected at least 2/,
   );
   assert.match(
-    typeErrors([['delay: { group: "Running"', 'delay: { group: "Limits"']]).errors,
+    typeErrors([['delay: {\n    group: "Running"', 'delay: {\n    group: "Limits"']]).errors,
     /'delay' is missing/,
   );
 });
