@@ -113,7 +113,7 @@ sideBySide("in any order", () => {
         );
         assert.deepEqual(
           ["Changed by you", "Taken back", "Changed"].map((lead) => namesIn(text, lead)),
-          [[...users].toSorted(), [...models].toSorted(), []],
+          [users, models, []].map((names) => Array.from(names, String).toSorted()),
           text,
         );
       },

@@ -134,7 +134,7 @@ sideBySide("the check", () => {
       await pi.notice(/"SCORE: 87,5" is ignored/);
       assert.ok(
         pi.panels.some((lines) =>
-          /^Round 3 · \$0\.40 · \$4\.60 left of --max-cost,check ✗ · score 9\.5 /.test(lines),
+          lines.join("\n").startsWith("Round 3 · $0.40 · $4.60 left of --max-cost\ncheck ✗ · score 9.5 "),
         ),
       );
       assert.equal(prefixBreaks(box.requests), 0);
