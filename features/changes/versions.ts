@@ -3,7 +3,7 @@ import { hash } from "node:crypto";
 import * as fs from "node:fs";
 import { join } from "node:path";
 import { attempt } from "../../index.ts";
-import { lstatOf, namesIn, peek, RACY_MS, removeAll } from "../util/files.ts";
+import { isRacy, isUntouched, lstatOf, namesIn, peek, removeAll } from "../util/files.ts";
 
 /** The most bytes that are copied into one folder. */
 const MOST_KEPT_BYTES = 2e9;
@@ -25,7 +25,7 @@ export function copyExactly(from: string, to: string): void {
 export class Versions {
   private readonly folder: string;
   private readonly mostRead: number;
-  private readonly known = new Map<string, { stamp: string; version: string }>();
+  private readonly known = new Map<string, { stat: fs.Stats; version: string }>();
   private keptBytes = 0;
 
   /** Only the user can read the `folder`. For a file over `mostRead` bytes, its size and time stand in for its content. */
@@ -39,12 +39,12 @@ export class Versions {
     if (typeof stat !== "object") return "";
     if (stat.isSymbolicLink()) return shortHash(`link ${attempt(() => fs.readlinkSync(file))}`);
     if (!stat.isFile()) return "";
-    const [stamp, known] = [`${stat.size} ${stat.mtimeMs} ${stat.ctimeMs}`, this.known.get(file)];
-    if (known?.stamp === stamp) return known.version;
+    const known = this.known.get(file);
+    if (known && isUntouched(known.stat, stat)) return known.version;
     const content =
       stat.size > this.mostRead ? `${stat.size} ${stat.mtimeMs}` : peek(file, "start", stat.size);
     const version = shortHash(content) + (stat.mode & 0o100 ? EXECUTABLE : "");
-    if (stat.ctimeMs < Date.now() - RACY_MS) this.known.set(file, { stamp, version });
+    if (!isRacy(stat, Date.now())) this.known.set(file, { stat, version });
     return version;
   }
 

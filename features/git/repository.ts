@@ -3,9 +3,10 @@ import { randomUUID } from "node:crypto";
 import * as fs from "node:fs";
 import { join, posix } from "node:path";
 import * as Pi from "@earendil-works/pi-coding-agent";
+import { statOf } from "../../index.ts";
 import { copyIndex } from "../changes/look.ts";
 import { matchingPaths } from "../changes/project.ts";
-import { removeAll } from "../util/files.ts";
+import { isRacy, isUntouched, removeAll } from "../util/files.ts";
 import {
   fieldsOf,
   fromBytes,
@@ -51,6 +52,8 @@ export class Repository {
   readonly gitFolder: string;
   private readonly prefix: string;
   private readonly rootBytes: string;
+  /** The paths of the user's index, for as long as that is untouched. */
+  private indexed?: { stat: fs.Stats; paths: string[] };
 
   private constructor(ctx: Pi.ExtensionContext, [root = "", gitFolder = "", prefix = ""]: string[]) {
     this.ctx = ctx;
@@ -149,6 +152,14 @@ export class Repository {
       await this.run(["read-tree", ...(commit ? ["--reset", commit] : ["--empty"])], { index });
       return fieldsOf(await this.run(["ls-files", "-zmo", "--exclude-standard"], { index })).toSorted();
     });
+  }
+
+  async tracked(): Promise<string[]> {
+    const [now, stat] = [Date.now(), statOf(join(this.gitFolder, "index"))];
+    if (stat && this.indexed && isUntouched(this.indexed.stat, stat)) return this.indexed.paths;
+    const paths = fieldsOf(await this.run(["ls-files", "-z"]));
+    this.indexed = stat && !isRacy(stat, now) ? { stat, paths } : undefined;
+    return paths;
   }
 
   /** The files of a tree or, without one, of an index. */

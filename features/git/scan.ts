@@ -5,7 +5,7 @@ import { join, posix } from "node:path";
 import { setImmediate as nextTick } from "node:timers/promises";
 import { statOf, WINDOWS } from "../../index.ts";
 import { isOwnOutput, piFiles } from "../changes/project.ts";
-import { FILES_PER_TICK, lstatOf, RACY_MS } from "../util/files.ts";
+import { FILES_PER_TICK, isRacy, isUntouched, lstatOf, RACY_MS } from "../util/files.ts";
 import { fieldsOf, fromBytes, runGit } from "../util/git.ts";
 import { type Entries, type Entry, gitQuoted, isLink, parentOf, S_IFLNK, UNCOVERED } from "./entries.ts";
 import { type Identity, mayHaveLost, movedIgnored, type Origin, whyUncovered } from "./ignored.ts";
@@ -57,13 +57,13 @@ export class Scan {
     const rules = repository.privatePath("ignored");
     fs.writeFileSync(rules, this.origin.rules, "latin1");
     // With no index, git lists every file, whatever flags, conflicts or sparse patterns the user's has.
-    const [listed, indexed] = await Promise.all([
+    const [listed, tracked] = await Promise.all([
       repository.run(["ls-files", "-zo", "-X", rules], { index: repository.privatePath("none") }),
-      repository.run(["ls-files", "-z"]),
+      repository.tracked(),
       this.findTouched(),
     ]);
     const paths = new Set(fieldsOf(listed));
-    this.tracked = fieldsOf(indexed);
+    this.tracked = tracked;
     // The files that git tracks or the round began with may be ignored by now, or gone, so they are added too.
     for (const others of [this.tracked, this.start?.keys() ?? []]) {
       for (const path of others) {
@@ -123,7 +123,7 @@ export class Scan {
       (source === "ignored" && !this.start?.has(path) ? UNCOVERED.foreign : undefined);
     if (gap) return void this.entries.set(path, { mode: stat.mode, id: `${stat.size} ${stat.mtimeMs}`, gap });
     const entry = { mode: stat.isSymbolicLink() ? S_IFLNK : stat.mode, id: "", foreign };
-    this.keep(path, { stat, entry, racy: foreign || stat.ctimeMs > this.began - RACY_MS });
+    this.keep(path, { stat, entry, racy: foreign || isRacy(stat, this.began) });
     this.fresh.push(path);
   }
 
@@ -213,16 +213,6 @@ export class Scan {
     const ids = output.split("\n");
     for (const [i, [, entry]] of files.entries()) entry.id = ids[i] ?? "";
   }
-}
-
-function isUntouched(a: fs.Stats, b: fs.Stats): boolean {
-  return (
-    a.ctimeMs === b.ctimeMs &&
-    a.mtimeMs === b.mtimeMs &&
-    a.size === b.size &&
-    a.ino === b.ino &&
-    a.mode === b.mode
-  );
 }
 
 /** Whether a time of birth says when a file was made. On macOS and Windows, a copy may have that of its source. */

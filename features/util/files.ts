@@ -41,6 +41,18 @@ export function lstatOf(path: fs.PathLike): fs.Stats | "unreadable" | undefined 
   }
 }
 
+export const isRacy = (stat: fs.Stats, now: number): boolean => stat.ctimeMs > now - RACY_MS;
+
+export function isUntouched(a: fs.Stats, b: fs.Stats): boolean {
+  return (
+    a.ctimeMs === b.ctimeMs &&
+    a.mtimeMs === b.mtimeMs &&
+    a.size === b.size &&
+    a.ino === b.ino &&
+    a.mode === b.mode
+  );
+}
+
 /** The real path of a file that need not exist yet. */
 export function trueName(path: string): string {
   return statOf(path) || dirname(path) === path
