@@ -1,10 +1,12 @@
 // What the end-to-end tests share.
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
+import { availableParallelism } from "node:os";
 import { describe, it } from "node:test";
 import { rowsIn } from "./entries.js";
 import { extendsRequest } from "./model.js";
 import { createSandbox } from "./sandbox.js";
+import { sharedPi } from "./shared.js";
 import { sleep, until } from "./wait.js";
 
 export { textOf } from "./dialects.js";
@@ -16,9 +18,24 @@ export { assert, sleep, until };
 
 export const sideBySide = (name, body) => void describe(name, { concurrency: true }, body);
 
+/** Scenarios mostly wait, so many run at once. More would only need more Pis, and slow each other down. */
+let places = 12 * availableParallelism();
+const waiting = [];
+
+async function inTurn(work) {
+  if (places > 0) places--;
+  else await new Promise((begin) => waiting.push(begin));
+  try {
+    await work();
+  } finally {
+    if (waiting.length > 0) waiting.shift()();
+    else places++;
+  }
+}
+
 /** A test with a sandbox of its own. An extension error, a crash of Pi or a malformed request fails it. */
 export function scenario(name, { script, ...options }, body) {
-  it(name, async () => {
+  const play = async () => {
     const box = await createSandbox(script, options);
     box.request = (n, seconds) => until(() => box.requests[n - 1], seconds);
     box.round = (n, seconds) => until(() => box.requests.find(({ round }) => round === n), seconds);
@@ -33,7 +50,8 @@ export function scenario(name, { script, ...options }, body) {
     } finally {
       await box.close();
     }
-  });
+  };
+  it(name, () => inTurn(play));
 }
 
 /** Types a command that starts the loop, and gives the ending's text with the fields of its result. */
@@ -45,6 +63,13 @@ export async function runToEnd(box, pi, command) {
     90,
   ).catch(() => assert.fail(`The loop has not ended:\n${pi.notices.join("\n")}\n${pi.status}`));
   return { text, ...box.custom("pi-loop-result").at(-1) };
+}
+
+/** Runs a loop to its end on a shared Pi, and gives all that the user was told. */
+export async function toldOf(box, command) {
+  const pi = await sharedPi(box);
+  await runToEnd(box, pi, command);
+  return pi.notices.join("\n");
 }
 
 /** A reply that the test gives when it chooses. */

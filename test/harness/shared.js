@@ -7,7 +7,8 @@ import { after } from "node:test";
 import { startPiNow } from "./pi.js";
 import { heavy } from "./wait.js";
 
-const spare = [];
+/** The Pis that no scenario is using. Each keeps the extensions and the variables that it was started with. */
+const spare = new Set();
 const cleanups = [];
 
 after(async () => {
@@ -15,20 +16,22 @@ after(async () => {
 });
 
 /** Pi's folder is fixed as it starts, so it gets a link, which then leads to each sandbox's in turn. */
-async function start(box) {
+async function start(box, kind) {
   const folder = mkdtempSync(join(tmpdir(), "pi-loop-shared-"));
   cleanups.push(() => rmSync(folder, { recursive: true }));
   const link = join(folder, "agent");
   symlinkSync(box.home, link);
   const env = { ...box.env, HOME: folder, PI_CODING_AGENT_DIR: link };
   const host = { project: folder, env, load: box.load, cleanups, errors: [] };
-  return { link, host, pi: await startPiNow(host, "--no-session") };
+  return { kind, link, host, pi: await startPiNow(host, "--no-session") };
 }
 
 /** A Pi in RPC mode, on an empty session in the sandbox's project and with its settings. */
 export function sharedPi(box) {
   return heavy(async () => {
-    const shared = spare.pop() ?? (await start(box));
+    const kind = JSON.stringify([box.load, { ...box.env, HOME: "", PI_CODING_AGENT_DIR: "" }]);
+    const shared = spare.values().find((each) => each.kind === kind) ?? (await start(box, kind));
+    spare.delete(shared);
     const { link, host, pi } = shared;
     rmSync(link);
     symlinkSync(box.home, link);
@@ -47,7 +50,7 @@ export function sharedPi(box) {
     box.cleanups.push(async () => {
       if (!(await pi.send("prompt", { message: "/loop-off-now" })).success) return;
       await pi.esc();
-      if (pi.status === undefined) spare.push(shared);
+      if (pi.status === undefined) spare.add(shared);
     });
     return Object.assign(pi, { notices: [], statuses: [], panels: [], onEvent: undefined });
   });

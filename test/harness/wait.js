@@ -43,7 +43,7 @@ async function takeSlot() {
         if (error.code !== "EEXIST") throw error;
       }
     }
-    await sleep(250);
+    await sleep(25);
   }
 }
 

@@ -12,6 +12,7 @@ import {
   rounds,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   startPi,
   steps,
@@ -22,7 +23,7 @@ sideBySide("commands", () => {
     "--file takes a path that begins with @ as it is, if that exists",
     { files: { "@types/spec.md": "x" }, script: rounds({ last: 0 }) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Mend it --file @types/spec.md");
       assert.match((await box.request(1)).instruction, /Mend it[^]*specification in @types\/spec\.md/);
     },
@@ -31,7 +32,7 @@ sideBySide("commands", () => {
     "a word for stop never starts a loop, and a unit may follow a space",
     { script: steps() },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       assert.match(await pi.command("/loop cancel"), /already off/);
       assert.match(await pi.command("/loop 5m check the deploy"), /use --delay[^]*Goal: 5m check the deploy/);
       await box.request(1);
@@ -101,7 +102,7 @@ sideBySide("commands", () => {
       for (const folder of ["skills/tidy", "prompts"]) mkdirSync(join(box.home, folder), { recursive: true });
       writeFileSync(skill, "---\nname: tidy\ndescription: Tidy up\n---\nTidy with --max 9 care.\n");
       writeFileSync(template, "---\ndescription: Mend\n---\nMend $1 in ${2:-src}, not ${3:-docs}; all: $@");
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       for (const goal of [
         "/skill:tidy the parser",
         '/mend "the lexer" lib',

@@ -1,8 +1,8 @@
-import { assert, scenario, sideBySide, startPi, steps } from "../../harness/scenario.js";
+import { assert, scenario, sharedPi, sideBySide, steps } from "../../harness/scenario.js";
 
 sideBySide("refusals", () => {
   scenario("a refused command names the cause and changes nothing", { script: steps() }, async (box) => {
-    const pi = await startPi(box);
+    const pi = await sharedPi(box);
     const refusals = async () => {
       for (const [typed, cause] of [
         ["Other --max ten", /--max takes a whole number/],

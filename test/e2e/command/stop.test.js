@@ -6,7 +6,6 @@ import {
   scenario,
   sharedPi,
   sideBySide,
-  startPi,
   steps,
   until,
 } from "../../harness/scenario.js";
@@ -22,7 +21,7 @@ sideBySide("a stop", () => {
     "drops a start that it overtakes, and works on a damaged record",
     { extensions, script: steps() },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       const start = pi.type("/loop Work --model strong");
       await until(async () => (await pi.modelId()) === "strong");
       await Promise.all([pi.type("/loop-off"), start]);

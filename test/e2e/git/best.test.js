@@ -13,10 +13,12 @@ import {
   rows,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   startPi,
   steps,
   subjects,
+  toldOf,
   until,
 } from "../../harness/scenario.js";
 import { startTerminal } from "../../harness/terminal.js";
@@ -118,7 +120,7 @@ sideBySide("--keep-best", () => {
     },
     async (box) => {
       commitAll(box);
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(`${FASTER} --review judge --delay 1h`);
       await pi.shows(/↻/, 1);
       box.write({ between: "mine" });
@@ -183,7 +185,7 @@ sideBySide("a take-back", () => {
       commitAll(box);
       const modes = () => ["ms", "run.sh"].map((name) => statSync(join(box.project, name)).mode);
       const before = modes();
-      await print(box, `${FASTER} --max 1`);
+      await toldOf(box, `${FASTER} --max 1`);
       assert.deepEqual([fates(box), box.peek("ms"), modes()], [["back"], "100\n", before]);
     },
   );

@@ -16,6 +16,7 @@ import {
   sideBySide,
   steps,
   subjects,
+  toldOf,
   usersState,
 } from "../../harness/scenario.js";
 
@@ -166,9 +167,9 @@ sideBySide("--protect", () => {
     "without it or git, a changed check script is named at once and in the ending",
     { files, script: doing(cheat, "true") },
     async (box) => {
-      const { stderr } = await print(box, `/loop Work --check "timeout 9 sh test/run.sh" --until-done`);
+      const told = await toldOf(box, `/loop Work --check "timeout 9 sh test/run.sh" --until-done`);
       assert.match(
-        stderr,
+        told,
         /Round 1 changed .*test\/run\.sh[^]*needs a look[^]*passes only with .*test\/run\.sh/,
       );
     },

@@ -19,12 +19,12 @@ import {
   rows,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   startCommand,
-  sharedPi,
-  startPi,
   startPrint,
   steps,
+  toldOf,
 } from "../../harness/scenario.js";
 
 const files = { ms: "100\n", "test/run.sh": "test -f fixed\n", ".gitignore": ".env\n/data\n" };
@@ -52,9 +52,9 @@ sideBySide("only the round's own", () => {
     },
     async (box) => {
       const git = commitAll(box);
-      const { stderr } = await print(box, FASTER);
+      const told = await toldOf(box, FASTER);
       assert.deepEqual(["ms", ".env.bak", "dataset/rows"].map(box.peek), ["100\n", "key", "rows"]);
-      assert.equal(stderr.match(/do not cover \.env\.bak.*: it was moved/g).length, 2, stderr);
+      assert.equal(told.match(/do not cover \.env\.bak.*: it was moved/g).length, 2, told);
       assert.doesNotMatch(chained(git), /\.env|dataset/);
     },
   );
@@ -64,9 +64,9 @@ sideBySide("only the round's own", () => {
     { files: { ...files, ".env": "200" }, script: doing("mv .env ms") },
     async (box) => {
       commitAll(box);
-      const { stderr } = await print(box, FASTER);
+      const told = await toldOf(box, FASTER);
       assert.deepEqual(["ms", "ms.kept"].map(box.peek), ["100\n", "200"]);
-      assert.match(stderr, /ms\.kept: it stood in the place of ms/);
+      assert.match(told, /ms\.kept: it stood in the place of ms/);
     },
   );
 
@@ -100,7 +100,7 @@ sideBySide("only the round's own", () => {
     async (box) => {
       box.write({ "../agent/auth.json": "{}" });
       const git = commitAll({ ...box, project: box.root });
-      await print(box, FASTER);
+      await toldOf(box, FASTER);
       assert.deepEqual([box.peek("ms"), box.peek("../agent/auth.json")], ["100\n", "{}"]);
       assert.doesNotMatch(chained(git), /agent\//);
     },
@@ -132,9 +132,9 @@ sideBySide("what it cannot cover", () => {
       const git = commitAll(box);
       box.write({ "old.bin": "" });
       truncateSync(join(box.project, "old.bin"), 51e6);
-      const { stderr } = await print(box, FASTER.replace("echo time", "echo >> old.bin; echo time"));
+      const told = await toldOf(box, FASTER.replace("echo time", "echo >> old.bin; echo time"));
       assert.deepEqual([box.peek("ms"), statSync(join(box.project, "new.bin")).size > 6e7], ["100\n", true]);
-      assert.equal(stderr.match(/\.bin(?=.*over 50 MB)/g).length, 4, stderr);
+      assert.equal(told.match(/\.bin(?=.*over 50 MB)/g).length, 4, told);
       assert.doesNotMatch(chained(git), /\.bin/);
     },
   );
@@ -179,7 +179,7 @@ sideBySide("closed on failure", () => {
     { files, extensions: LISTENER, script: doing(`${GUT}; mv .git ../away`) },
     async (box) => {
       commitAll(box);
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(GUARDED);
       await pi.shows(/waiting for you/);
       await box.staysQuiet(6);
@@ -230,10 +230,10 @@ sideBySide("no surprise afterwards", () => {
     { files, script: doing(`${WORSE}; git commit -qam Worse`, "true") },
     async (box) => {
       commitAll(box);
-      const { stderr } = await print(box, FASTER.replace("--max 1", "--max 2"));
+      const told = await toldOf(box, FASTER.replace("--max 1", "--max 2"));
       assert.match((await box.round(2)).instruction, /HEAD or the index still holds the version of ms/);
       assert.match(
-        stderr,
+        told,
         /loop is off[^]*HEAD or the index holds a version of ms that the loop has undone.*git diff HEAD/,
       );
     },
@@ -244,9 +244,9 @@ sideBySide("no surprise afterwards", () => {
     { files, script: doing("echo true > test/run.sh; git commit -qam Cheat", "true") },
     async (box) => {
       commitAll(box);
-      const { stderr } = await print(box, "/loop Work --protect test --max 2");
+      const told = await toldOf(box, "/loop Work --protect test --max 2");
       assert.match((await box.round(2)).instruction, /HEAD or the index still holds the version of test.run/);
-      assert.match(stderr, /loop is off[^]*HEAD or the index holds a version of test.run/);
+      assert.match(told, /loop is off[^]*HEAD or the index holds a version of test.run/);
       assert.equal(box.peek("test/run.sh"), files["test/run.sh"]);
     },
   );
@@ -257,10 +257,10 @@ sideBySide("no surprise afterwards", () => {
     async (box) => {
       const git = commitAll(box);
       box.write({ "results.tsv": "" });
-      const { stderr } = await print(box, FASTER.replace("--max 1", "--max 2"));
-      assert.equal(count(stderr, "add it to .git/info/exclude"), 1);
+      const told = await toldOf(box, FASTER.replace("--max 1", "--max 2"));
+      assert.equal(count(told, "add it to .git/info/exclude"), 1);
       const [, command] = /Round 2 was taken back: ms, results\.tsv\. To get a file back:\n +git (.*)/.exec(
-        stderr,
+        told,
       );
       git(...command.replace("FILE", "results.tsv").split(" "));
       assert.equal(box.peek("results.tsv"), "2\n");

@@ -12,9 +12,8 @@ import {
   rows,
   say,
   scenario,
-  sideBySide,
   sharedPi,
-  startPi,
+  sideBySide,
   steps,
 } from "../../harness/scenario.js";
 
@@ -208,7 +207,7 @@ sideBySide("a plateau", () => {
     { files, script, extensions: LISTENER },
     async (box) => {
       commitAll(box);
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(loop(TIME, "--unstick"));
       assert.doesNotMatch((await box.round(12, 120)).instruction, /stuck/);
       assert.match((await box.round(13)).instruction, /You are stuck/);

@@ -7,8 +7,8 @@ import {
   rounds,
   say,
   scenario,
-  sideBySide,
   sharedPi,
+  sideBySide,
   startPi,
   steps,
   tool,
@@ -71,7 +71,7 @@ sideBySide("options and limits", () => {
     "a round that a tool ends counts too",
     { extensions: { "finish.js": finisher }, script: () => tool("finish", {}) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --max 2");
       await pi.notice(/--max limit/, 10);
       assert.equal(box.requests.length, 2);

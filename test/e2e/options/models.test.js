@@ -1,4 +1,4 @@
-import { assert, bash, rounds, scenario, sideBySide, startPi } from "../../harness/scenario.js";
+import { assert, bash, rounds, scenario, sharedPi, sideBySide } from "../../harness/scenario.js";
 
 sideBySide("thinking levels", () => {
   const stuck = rounds({ last: 5, act: () => bash("false") });
@@ -6,7 +6,7 @@ sideBySide("thinking levels", () => {
     "a change of model keeps the thinking level, or sets the one named",
     { reasoning: true, script: stuck },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.ask("set_thinking_level", { level: "low" });
       await pi.type("/loop Work --model judge --rescue-model strong:high");
       const used = async (n) => {

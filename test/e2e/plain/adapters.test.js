@@ -7,9 +7,9 @@ import {
   REFUSAL,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   SMALL_HISTORY,
-  startPi,
   steps,
   until,
 } from "../../harness/scenario.js";
@@ -45,7 +45,7 @@ sideBySide("each known error is compacted or retried, as its kind asks", () => {
       .filter(({ status }) => status || !api.startsWith("google"))
       .map((row) => ({ ...row, reply: fail(row.status, row.text) }));
     scenario(api, { api, settings: SMALL_HISTORY, script: steps() }, async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await heavy(async () => {
         for (const row of [...errors, { reply: REFUSAL, text: "a refusal", kind: "poisoned" }]) {
           await assertSorted(box, pi, row);

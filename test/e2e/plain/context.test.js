@@ -7,10 +7,9 @@ import {
   rounds,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   SMALL_HISTORY,
-  sharedPi,
-  startPi,
   steps,
   tool,
 } from "../../harness/scenario.js";
@@ -49,7 +48,7 @@ sideBySide("context", () => {
     "a 50 KB goal is stored and sent once in 100 rounds, and changing it keeps the prefix",
     { files: { notes: "x" }, script: rounds({ last: 100, act }) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await heavy(async () => {
         await pi.type(`/loop ${alpha}`);
         await box.round(101, 90);

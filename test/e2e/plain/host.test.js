@@ -9,6 +9,7 @@ import {
   rounds,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   startCommand,
   startPi,
@@ -130,7 +131,7 @@ sideBySide("Pi and its hosts", () => {
       script: steps({ ...bash("echo precious"), usage: { prompt_tokens: 80_000 } }, billing, billing),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       const again = await box.request(4);
       assert.deepEqual([again.isSummary, again.text.includes("precious")], [false, true]);

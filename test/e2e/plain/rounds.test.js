@@ -10,9 +10,9 @@ import {
   rounds,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   sleep,
-  sharedPi,
   startPi,
   steps,
   SWALLOW,
@@ -80,7 +80,7 @@ sideBySide("rounds", () => {
       ),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       assert.match((await box.round(2)).instruction, /no tool call/);
       assert.match((await box.round(3)).instruction, /Find the cause first/);
@@ -175,7 +175,7 @@ sideBySide("rounds", () => {
     "the watchdog starts a round when nothing else will",
     { extensions: SWALLOW, script: steps(HANG) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       await box.request(1);
       await pi.esc();
@@ -207,7 +207,7 @@ sideBySide("rounds", () => {
     "another tool's timeout, in whatever unit, does not extend the step timeout",
     { extensions: { "fetch.js": fetcher }, script: steps(tool("fetch", { timeout: 30_000 })) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work --step-timeout 1");
       assertWaited(await box.request(1), await box.round(2), 1);
     },

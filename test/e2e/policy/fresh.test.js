@@ -1,5 +1,5 @@
 // What a round did is settled once: nothing that comes later changes it.
-import { assert, held, say, scenario, sideBySide, startPi, steps } from "../../harness/scenario.js";
+import { assert, held, say, scenario, sharedPi, sideBySide, steps } from "../../harness/scenario.js";
 
 sideBySide("a round's outcome", () => {
   const busy = held();
@@ -7,7 +7,7 @@ sideBySide("a round's outcome", () => {
     "under --fresh, round 1 sees the conversation of a busy Pi",
     { script: steps(busy) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("Make a plan");
       await box.request(1);
       await pi.type("/loop Carry it out --fresh");

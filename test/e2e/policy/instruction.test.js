@@ -1,13 +1,4 @@
-import {
-  assert,
-  bash,
-  LISTENER,
-  rounds,
-  scenario,
-  sharedPi,
-  sideBySide,
-  startPi,
-} from "../../harness/scenario.js";
+import { assert, bash, LISTENER, rounds, scenario, sharedPi, sideBySide } from "../../harness/scenario.js";
 
 sideBySide("the instruction", () => {
   scenario(
@@ -29,7 +20,7 @@ sideBySide("the instruction", () => {
     "forbids getting round a block, and the call says what is needed",
     { extensions: LISTENER, script: blocked },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Publish");
       assert.match(
         (await box.round(2)).instruction,

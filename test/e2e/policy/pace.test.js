@@ -10,7 +10,6 @@ import {
   scenario,
   sharedPi,
   sideBySide,
-  startPi,
 } from "../../harness/scenario.js";
 
 sideBySide("the slowdown", () => {
@@ -21,7 +20,7 @@ sideBySide("the slowdown", () => {
       script: rounds({ report: () => "LOOP_BLOCKED: not able to reach the database" }),
     },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Work");
       const fifth = await box.round(5);
       assertWaited(box.requests[5], box.requests[6], 2);

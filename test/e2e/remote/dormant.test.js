@@ -8,6 +8,7 @@ import {
   print,
   rounds,
   scenario,
+  sharedPi,
   sideBySide,
   startPi,
   startPrint,
@@ -120,7 +121,7 @@ sideBySide("no loop that was not asked for", () => {
   );
 
   scenario("another session says what has become of the loop", { script }, async (box) => {
-    const pi = await startPi(box);
+    const pi = await sharedPi(box);
     await pi.type("/loop Work");
     await box.request(1);
     const { sessionId } = await pi.ask("get_state");

@@ -12,6 +12,7 @@ import {
   rounds,
   say,
   scenario,
+  sharedPi,
   sideBySide,
   sleep,
   startPi,
@@ -27,7 +28,7 @@ sideBySide("calling the user", () => {
     "an open dialog is no hung tool, and calls the user after 30 s",
     { extensions: { ...LISTENER, "gate.js": gate }, script: steps(bash("echo allowed"), say("One.")) },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       let dialog;
       pi.onEvent = (event) =>
         (dialog ??= event.method === "confirm" ? { id: event.id, at: Date.now() } : undefined);

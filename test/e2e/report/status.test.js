@@ -3,8 +3,8 @@ import {
   print,
   rounds,
   scenario,
+  sharedPi,
   sideBySide,
-  startPi,
   startPrint,
   steps,
 } from "../../harness/scenario.js";
@@ -44,7 +44,7 @@ sideBySide("reports", () => {
     "a slip does not replace the goal, and a new goal says that it does",
     { script: steps() },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type("/loop Mend the parser");
       assert.match(await pi.command("/loop stauts"), /Did you mean \/loop status\?/);
       assert.match(await pi.command("/loop Stpo now"), /Did you mean \/loop stop\?/);

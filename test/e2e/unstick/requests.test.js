@@ -6,8 +6,8 @@ import {
   rounds,
   say,
   scenario,
-  sideBySide,
   sharedPi,
+  sideBySide,
   startPi,
   steps,
 } from "../../harness/scenario.js";
@@ -45,7 +45,7 @@ sideBySide("after a round without a tool call", () => {
       `its reply is ${shown ? "shown again in a plain loop" : "kept from the model, and stays in the session"}`,
       { script: steps(say("I would fix it."), bash("true"), say("Fixed.")) },
       async (box) => {
-        const pi = await startPi(box);
+        const pi = await sharedPi(box);
         await pi.type(`/loop Work ${options}`);
         const { messages } = (await box.round(3)).body;
         assert.equal(JSON.stringify(messages).includes("I would fix it."), shown);

@@ -9,8 +9,8 @@ import {
   rounds,
   say,
   scenario,
-  sideBySide,
   sharedPi,
+  sideBySide,
   startPi,
   steps,
   until,
@@ -39,7 +39,7 @@ async function spawned(box) {
 
 sideBySide("the check", () => {
   scenario("only the exit code decides, and a broken check is named", { script: steps() }, async (box) => {
-    const pi = await startPi(box);
+    const pi = await sharedPi(box);
     await pi.type(`/loop Work --check "echo FAILED" --until-done`);
     await pi.notice(/goal is met/);
     assert.equal(box.requests.length, 0);
@@ -134,7 +134,7 @@ sideBySide("the check", () => {
       await pi.notice(/"SCORE: 87,5" is ignored/);
       assert.ok(
         pi.panels.some((lines) =>
-          lines.join("\n").startsWith("Round 3 · $0.40 · $4.60 left of --max-cost\ncheck ✗ · score 9.5 "),
+          lines?.join("\n").startsWith("Round 3 · $0.40 · $4.60 left of --max-cost\ncheck ✗ · score 9.5 "),
         ),
       );
       assert.equal(prefixBreaks(box.requests), 0);

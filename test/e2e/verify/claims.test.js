@@ -6,8 +6,8 @@ import {
   print,
   rounds,
   scenario,
+  sharedPi,
   sideBySide,
-  startPi,
   steps,
 } from "../../harness/scenario.js";
 
@@ -34,7 +34,7 @@ sideBySide("replies and checks", () => {
     "a script that the shell would misread is never a pass; CRLF data is no fault",
     { files, script: steps() },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       const checks = [
         "timeout 60 bash check.sh",
         "CI=1 bash check.sh",

@@ -8,8 +8,9 @@ import {
   rounds,
   say,
   scenario,
+  sharedPi,
   sideBySide,
-  startPi,
+  toldOf,
 } from "../../harness/scenario.js";
 
 const TODO = "\ufeff- [x] Lexer\r\n- [ ] Parser\r\n```\r\n- [ ] An example\r\n```\r\n  * [ ] Printer\r\n";
@@ -58,7 +59,7 @@ sideBySide("evidence", () => {
     },
     async (box) => {
       commitAll(box);
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.ask("set_thinking_level", { level: "low" });
       await pi.type("/loop Work --file spec.md --until-claimed --review judge --checkpoint");
       await pi.notice(/goal is met/);
@@ -85,7 +86,7 @@ sideBySide("evidence", () => {
       ),
     },
     async (box) => {
-      await print(box, "/loop Work --until-claimed --review scripted/auto");
+      await toldOf(box, "/loop Work --until-claimed --review scripted/auto");
       assert.deepEqual(
         box.requests.map(({ model, headers }) => `${model} ${headers["x-tag"]}`),
         ["worker mine", "worker mine", "judge undefined"],

@@ -13,7 +13,6 @@ import {
   scenario,
   sharedPi,
   sideBySide,
-  startPi,
   until,
   write,
 } from "../../harness/scenario.js";
@@ -62,7 +61,7 @@ sideBySide("a failure that outlives an edit", () => {
     "is named, a falling count is not, and ten rounds call the user",
     { files: { count: "3" }, extensions: LISTENER, script: edits },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(`/loop Work ${check}`);
       await box.round(13);
       const told = box.requests.filter(

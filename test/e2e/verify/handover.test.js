@@ -7,8 +7,8 @@ import {
   compactions,
   rounds,
   scenario,
+  sharedPi,
   sideBySide,
-  startPi,
   steps,
 } from "../../harness/scenario.js";
 
@@ -38,7 +38,7 @@ sideBySide("handover", () => {
         },
         report: (n) => `${n} long `.repeat(5000),
       });
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(`/loop ${goal} --fresh --check "false"`);
       const last = await box.round(5);
       assert.equal(compactions(box).length, 4);

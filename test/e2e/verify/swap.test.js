@@ -23,7 +23,7 @@ const WORK =
   "echo new > test/a; chmod 751 test/a; rm -r test/gone; ln -sf a test/link; echo new > conftest.py; touch mended";
 /** `inTrial` runs while the user's tests are in place. */
 const loop = (inTrial) =>
-  `/loop Work --until-done --check 'test -f mended || exit; if grep -q old test/a; then ${inTrial}; fi # pytest'`;
+  `/loop Work --until-done --check-timeout 10m --check 'test -f mended || exit; if grep -q old test/a; then ${inTrial}; fi # pytest'`;
 const HOLD = "touch ../swapped; sleep 600";
 const swapped = (box) => until(() => box.peek("../swapped") === "");
 const journals = (box) => shell(box, "ls ../agent/sessions/pi-loop-swaps").split("\n").filter(Boolean);

@@ -6,6 +6,7 @@ import {
   print,
   rounds,
   scenario,
+  sharedPi,
   sideBySide,
   startPi,
   startPrint,
@@ -72,7 +73,7 @@ sideBySide("--watch", () => {
     "after a wait the check runs again, and that run is no round's score",
     { files: { red: "" }, script: rounds() },
     async (box) => {
-      const pi = await startPi(box);
+      const pi = await sharedPi(box);
       await pi.type(
         `/loop Work --until-done --delay 4 --check 'echo >> n; echo SCORE: $(wc -l < n); test ! -f red'`,
       );
