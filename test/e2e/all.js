@@ -7,5 +7,5 @@ const files = readdirSync(import.meta.dirname, { recursive: true }).filter((name
 );
 
 sideBySide("on a real Pi", async () => {
-  for (const file of files.toSorted()) await import(`./${file}`);
+  for (const file of files.map(String).toSorted()) await import(`./${file}`);
 });
