@@ -1,4 +1,4 @@
-// Makes the README's picture: plays the demo in Pi's terminal UI, and has Charm's `freeze` draw its last screen.
+// Makes the README's picture: plays the demo in Pi's terminal UI, and has Charm's `freeze` draw two of its screens.
 import { execFileSync, spawnSync } from "node:child_process";
 import { join } from "node:path";
 import { createSandbox, ROOT } from "../test/harness/sandbox.js";
@@ -6,8 +6,7 @@ import { startTerminal } from "../test/harness/terminal.js";
 import { sleep } from "../test/harness/wait.js";
 
 const PICTURE = join(ROOT, "docs/demo.svg");
-/** Enough for the take-back and all that follows it. */
-const SIZE = { rows: 41, columns: 92 };
+const SIZE = { rows: 24, columns: 80 };
 /** The default font would be embedded, which makes the file many times as large. */
 const LOOK = ["--window", "--font.family", "monospace", "--font.size", "13"];
 
@@ -22,10 +21,13 @@ try {
   box.env.COLORTERM = "truecolor";
   const command = [process.execPath, join(import.meta.dirname, "run.js"), "--use-theme", "dark"];
   const terminal = await startTerminal(box, { command, ...SIZE });
-  await terminal.shows(/taken back[^]*the goal is met[^]*Next, /, 120);
+  await terminal.shows(/^ ?Round 3 · /m, 120);
+  const atWork = await terminal.coloured();
+  await terminal.shows(/The loop is off/, 120);
   await sleep(500);
+  const screens = `${atWork}\u001B[0m\n${"Later".padStart(SIZE.columns / 2)}\n\n${await terminal.coloured()}`;
   // freeze misplaces a background colour that spans several lines, so those are left out.
-  const input = (await terminal.coloured()).replaceAll(/\p{Cc}\[48;[\d;]*m/gu, "");
+  const input = screens.replaceAll(/\p{Cc}\[48;[\d;]*m/gu, "");
   execFileSync("freeze", ["--language", "ansi", ...LOOK, "--output", PICTURE], { input });
   // The demo deletes its project as it ends.
   await terminal.press("C-d");

@@ -18,7 +18,7 @@ async function atReadingPace(request) {
 }
 
 const banner = `export default (pi) => pi.on("session_start", (_event, ctx) =>
-  ctx.ui.setWidget("demo", [${JSON.stringify(`${NOTICE} Ctrl+D leaves.`)}]));`;
+  ctx.ui.setWidget("demo", [${JSON.stringify(`${NOTICE} Ctrl+D leaves.`)}], { placement: "belowEditor" }));`;
 const box = await createSandbox(atReadingPace, { files: FILES, extensions: { "banner.js": banner } });
 commitAll(box);
 console.error(`${NOTICE}\n\n${COMMAND}\n`);
