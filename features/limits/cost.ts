@@ -109,7 +109,7 @@ function hookSummaries(loop: Loop): void {
 }
 
 /** The dollars in a tool's details: the sum over its `usage` objects, of which the outermost include the others. */
-export function costIn(details: unknown, depth = USAGE_DEPTH): number {
+function costIn(details: unknown, depth = USAGE_DEPTH): number {
   if (typeof details !== "object" || !details || depth < 0) return 0;
   const { cost } = (details as { usage?: { cost?: number | { total?: number } } }).usage ?? {};
   const own = typeof cost === "object" ? cost?.total : cost;

@@ -42,7 +42,7 @@ declare module "../../index.ts" {
 }
 
 /** The size from which a context with this floor is compacted. */
-export function compactionSize(floor: number, { cost }: Model, inRound: boolean): number {
+function compactionSize(floor: number, { cost }: Model, inRound: boolean): number {
   const tiers = (cost.tiers ?? []).map(({ inputTokensAbove }) => inputTokensAbove - BELOW_TIER.margin);
   const grown = floor + ABOVE_FLOOR[inRound ? "inRound" : "betweenRounds"];
   return Math.min(grown, ...tiers.filter((size) => size >= floor + BELOW_TIER.room));
@@ -97,7 +97,7 @@ export const COMPACTION_TASKS = {
 } satisfies Record<string, Task>;
 
 /** Whether all that the round did between its last two compactions was to get results that it had got before. */
-export function hasReadAgain(round: Round): boolean {
+function hasReadAgain(round: Round): boolean {
   const [from, to] = round.entries.flatMap(({ type }, i) => (type === "compaction" ? i : [])).slice(-2);
   if (to === undefined) return false;
   const [earlier, latest] = [round.entries.slice(0, from), round.entries.slice(from, to)].map((entries) =>
