@@ -98,6 +98,16 @@ sideBySide("an early compaction", () => {
     },
   );
 
+  scenario(
+    "is left out if each round is fresh, however long one lasts",
+    night(growing(endlessRound)),
+    async (box) => {
+      await (await sharedPi(box)).type("/loop Work --fresh");
+      await box.request(30);
+      assert.equal(summarisedAfter(box), -1);
+    },
+  );
+
   for (const [when, options, compaction] of [
     ["compaction is off", "--max 14", { enabled: false }],
     [
@@ -107,7 +117,6 @@ sideBySide("an early compaction", () => {
     ],
     ["the model has no price", "--max 14 --model free"],
     ["the last round is next", "--max 13"],
-    ["each round is fresh", "--max 14 --fresh"],
   ]) {
     const settings = { compaction: { ...SMALL_HISTORY.compaction, ...compaction } };
     const script = growing((request) => (request.round > 12 ? say("No more.") : rounds()(request)));
