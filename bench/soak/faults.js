@@ -5,7 +5,7 @@ import { usersState } from "../../test/harness/git.js";
 import { HANG, SUMMARY } from "../../test/harness/model.js";
 import { print, startPi } from "../../test/harness/pi.js";
 import { sleep, until } from "../../test/harness/wait.js";
-import { ENDLESS, PROVIDER_FAULTS, STEP_TIMEOUT } from "./world.js";
+import { ENDLESS, FLOOR_REQUESTS, PROVIDER_FAULTS, STEP_TIMEOUT } from "./world.js";
 
 const CHECK = `--check 'sleep 0.02; echo SCORE: $(cat score); test -f ../green'`;
 /** The loop goes through these in turn. */
@@ -141,6 +141,7 @@ async function earlyCompaction(soak, end) {
   const { world } = soak;
   let summaries = 0;
   await soak.pi.ask("set_model", { provider: "scripted", modelId: "strong" });
+  world.smallRequests = FLOOR_REQUESTS;
   world.swollen = () => (++summaries === 1 && end ? HANG : SUMMARY);
   await soak.waitFor(() => summaries > 0);
   await end?.();

@@ -7,6 +7,8 @@ import { sleep } from "../../test/harness/wait.js";
 const SLACK_MS = 3000;
 
 export const STEP_TIMEOUT = 3;
+/** Within so many requests after a start or a compaction, the loop has found the floor of the context. */
+export const FLOOR_REQUESTS = 24;
 /** A message that the model answers with call after call. */
 export const ENDLESS = "Read on until you are stopped.";
 
@@ -45,9 +47,9 @@ export class World {
 
   /** The model is to weaken the test in its next round. */
   weakens = false;
-  /** While it is set, the context is reported as large once its floor is known. It gives the reply to a summary. */
+  /** While it is set, the context is reported as large, after `smallRequests`. It gives the reply to a summary. */
   swollen = undefined;
-  requestsSinceCompaction = 0;
+  smallRequests = 0;
 
   /** Called as each round's first request arrives. */
   onRound = undefined;
@@ -86,7 +88,8 @@ export class World {
     this.expect(request.isSummary || request.at >= this.notBefore - 50, "a blocked model was not slowed");
     this.due = { from: Date.now(), ms: 0 };
     if (request.isSummary) {
-      this.roundsSinceCompaction = this.requestsSinceCompaction = 0;
+      this.roundsSinceCompaction = 0;
+      this.smallRequests = FLOOR_REQUESTS;
       return;
     }
     const earlier = this.open;
@@ -137,7 +140,7 @@ export class World {
       return tool("read", { path: "notes", limit: ++this.endless });
     }
     const reply = request.afterTool ? this.report(request) : this.act(request);
-    const isLarge = ++this.requestsSinceCompaction > 24 && this.swollen;
+    const isLarge = --this.smallRequests < 0 && this.swollen;
     return isLarge ? { ...reply, usage: { prompt_tokens: 300_000 } } : reply;
   }
 
