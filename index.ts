@@ -784,7 +784,7 @@ const WORK_RULES = [
 const CALL_TO_ACT = "Use your tools.";
 
 const endlessRules = (until = "the user's stop commands end"): string[] => [
-  "Keep within the goal. If nothing worthwhile is left, say so, with no call for show.",
+  "Keep to the goal. If nothing worthwhile is left, say so, with no call for show.",
   `Only ${until} this loop. Never ask to go on.`,
 ];
 
