@@ -63,6 +63,11 @@ const NODES_FILE =
 /** A text without these words counts nothing, and need not be read. */
 export const MAY_COUNT = /pass|fail|skip|desel|pending|todo|test|spec|example|hook|\.[cm]?[jt]s/i;
 const LONGEST_LINE = 400;
+/** Finds the lines that any of the above may match, in one pass over a long output. */
+const ANY_ROW = [NO_TEST, NODES_FILE, ...SUMMARIES.map(({ line }) => line)]
+  .map(({ source }) => source)
+  .join("|");
+const COUNTING_LINES = new RegExp(`^(?=${ANY_ROW}).{0,${LONGEST_LINE}}`, "gim");
 /** Runners that end every run with a summary, and what could keep that from the output. */
 const ALWAYS_SUMS_UP = /\b(?:pytest|unittest|jest|vitest|mocha)\b|\bnode\b.* --test\b/;
 const MAY_HIDE_OUTPUT = /(?<!2)>|\||\$\(|`|-qq|reporter/;
@@ -79,9 +84,7 @@ export class TestCounter {
   private others = 0;
 
   add(text: string): this {
-    for (const whole of text.split("\n")) {
-      const line = whole.slice(0, LONGEST_LINE);
-      if (!MAY_COUNT.test(line)) continue;
+    for (const [line] of text.matchAll(COUNTING_LINES)) {
       const file = NODES_FILE.exec(line);
       if (file || NO_TEST.test(line)) this.others++;
       else this.addSummary(line);
