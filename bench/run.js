@@ -1,4 +1,4 @@
-// Prints the table of docs/benchmarks.md, and fails if a figure misses its target.
+// Prints figures for docs/benchmarks.md, and fails if a figure misses its target.
 // Name parts to run only those, or `all` to add the slow ones: npm run bench -- short night
 import { mkdtempSync, rmSync } from "node:fs";
 import { cpus, tmpdir } from "node:os";

@@ -1,5 +1,11 @@
 // Runs one job through a night's mishaps, with the lone file, the package and a shell loop.
 // [EXTENSION=PATH] npm run bench:mishaps -- [--start COMMAND] [MISHAP …]
+//
+// A MISHAP is a name in mishaps.js. To add another extension, give its path and the command that starts it:
+//   EXTENSION=../other npm run bench:mishaps -- --start '/other $goal'
+//   EXTENSION=../other npm run bench:mishaps -- --start 'pi -p --continue -e "$EXTENSION" "/other $goal"'
+// A command that begins with a slash is typed into Pi, and any other is run by the shell. Both may use $goal, $check
+// and $budget.
 import { basename, resolve } from "node:path";
 import { parseArgs } from "node:util";
 import { MISHAPS } from "./mishaps.js";

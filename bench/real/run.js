@@ -1,5 +1,8 @@
 // Runs HumanEval on a real model, with a shell loop and with pi-loop. Finished runs are not repeated.
 // npm run bench:real -- [--tune] [--model provider/id [--max-cost USD]] [--out FOLDER] [--tasks FILE] [WAY …]
+//
+// A WAY is shell, checked, unstick or fresh. --tune runs the tuning tasks, and --out keeps the results in that folder.
+// --model uses your own Pi model, with real tools. That spends money: each run stops at --max-cost (default 0.25).
 import { execFile } from "node:child_process";
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";

@@ -1,12 +1,15 @@
 // npm run soak -- [--seed N] [--rounds N] [--faults N] [--break NAME]
+//
+// The seed fixes the order of the faults; the moment at which each lands depends on the machine. A break is a name in
+// BREAKS, and is found with --rounds 40 --faults 30, which deals every fault once.
 import { rmSync } from "node:fs";
 import { parseArgs } from "node:util";
 import { changedCopy } from "../../test/harness/copies.js";
 import { ROOT } from "../../test/harness/sandbox.js";
 import { runSoak } from "./soak.js";
 
-/** To show that the soak can fail: what it must report, and the edits to a copy of the package. */
 const WATCHDOG = /(?<=watchdog: setInterval\(\(\) => )void this\.wake\(\)/;
+/** To show that the soak can fail: what it must report, and the edits to a copy of the package. */
 const BREAKS = {
   gate: [
     /two rounds ran at once/,
