@@ -280,8 +280,12 @@ export const FAULTS = {
     await soak.pi.type("/loop --step-timeout off");
   },
   async "swallowed input"(soak) {
+    // Only an Esc during a run begins the wait that the input then ends.
+    await providerFault(soak, "stall");
     await esc(soak);
     await say(soak, "swallowed", "steer");
+    // Another fault might wake the loop, and so do the watchdog's work.
+    await settledDown(soak);
   },
   /** A round that outlasts a watchdog period, which must not start a second one. */
   async "long round"(soak) {
