@@ -232,10 +232,15 @@ export const FAULTS = {
       };
     }),
   async reload(soak) {
+    const { errors } = soak.box;
     await heard(soak);
-    await esc(soak);
-    soak.world.dueIn(1.5);
-    await soak.pi.type("/do-reload");
+    // If the Esc falls between two rounds, the next may begin, and Pi then refuses to reload.
+    const wasRefused = () => errors.at(-1)?.endsWith("before reloading.") && errors.pop();
+    do {
+      await esc(soak);
+      soak.world.dueIn(1.5);
+      await soak.pi.type("/do-reload");
+    } while (wasRefused());
   },
   "kill -9 during a swap": (soak) =>
     duringSwap(soak, async () => {
